@@ -1,0 +1,11 @@
+# yaml-language-server: $schema=policy.schema.json
+# In force when there is no other policy. A key that your policy omits takes its value from here.
+version: 1
+unlisted: allow            # any public address, on ports 80 and 443
+mode: enforce
+privacy:
+  telemetry: block
+  identity_headers: strip
+  body_extensions: strip
+secrets:
+  tripwire: true

@@ -1,0 +1,1 @@
+"""Where a request goes: host names, address classes and the resolver."""

@@ -1,0 +1,48 @@
+"""The roots that origins are verified against."""
+
+import os
+import ssl
+from collections.abc import Sequence
+from pathlib import Path
+
+from dsh_egress.messages import UserError, explain
+
+SYSTEM_BUNDLES = [
+    Path("/etc/ssl/certs/ca-certificates.crt"),  # Debian, Ubuntu, Arch, Alpine
+    Path("/etc/pki/tls/certs/ca-bundle.crt"),  # Fedora, RHEL
+    Path("/etc/pki/ca-trust/extracted/pem/tls-ca-bundle.pem"),
+    Path("/etc/ssl/ca-bundle.pem"),  # openSUSE
+    Path("/etc/ssl/cert.pem"),  # macOS, Alpine
+]
+
+
+def read_roots(extra: Sequence[Path] = ()) -> bytes:
+    """The PEM of SSL_CERT_FILE, or else of the system's bundle, and of `extra`."""
+    named = os.environ.get("SSL_CERT_FILE")
+    bundle = Path(named) if named else next((path for path in SYSTEM_BUNDLES if path.exists()), None)
+    if bundle is None:
+        raise UserError("this system has no CA bundle. Install ca-certificates, or set SSL_CERT_FILE.")
+    marker, end = b"-----BEGIN CERTIFICATE-----", b"-----END CERTIFICATE-----"
+    roots: list[bytes] = []
+    for path in (bundle, *extra):
+        try:
+            blocks = path.read_bytes().split(marker)[1:]
+        except OSError as error:
+            raise UserError(f"cannot read the trusted roots: {explain(error)}") from None
+        if not blocks:
+            raise UserError(f"{path} holds no PEM certificate, so it cannot serve as trusted roots")
+        # Certificates only: the bundle is shown to the command, and a file may hold a key too.
+        roots += [marker + block.partition(end)[0] + end + b"\n" for block in blocks]
+    return b"".join(roots)
+
+
+def client_context(roots: bytes) -> ssl.SSLContext:
+    # Not create_default_context: it honours SSLKEYLOGFILE, and its strict mode rejects many company CAs.
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
+    context.set_alpn_protocols(["http/1.1"])
+    try:
+        context.load_verify_locations(cadata=roots.decode("ascii"))
+    except (ssl.SSLError, UnicodeError):
+        raise UserError("the trusted roots (SSL_CERT_FILE, --trust) hold a damaged certificate") from None
+    return context

@@ -1,0 +1,45 @@
+"""Every deadline and cap, in one place. docs/limits.md lists them for users."""
+
+KIB, MIB = 1 << 10, 1 << 20
+
+HEAD_BYTES = 128 * KIB
+HEAD_SECONDS = 30
+"""To finish a TLS handshake or a request's head, once begun."""
+IDLE_SECONDS = 120
+"""For a client connection that carries no request."""
+SILENT_SECONDS = 3
+"""For a client to speak on a refused CONNECT, after which it is waiting for a greeting that will not come."""
+STALL_SECONDS = 900
+"""For a request or response to make progress. DSH lets a model stream idle for 300 s."""
+TUNNEL_IDLE_SECONDS = 4 * 3600
+LINGER_SECONDS = 30
+"""For a refused client to finish an upload, which is discarded, so that it can read the refusal."""
+DNS_SECONDS = 5
+CONNECT_SECONDS = 10
+"""To reach an origin, TLS handshake and parent proxy included."""
+
+HELD_BODY_BYTES = 256 * MIB
+"""A body that must be read whole (a JSON model request), before and after decoding."""
+HELD_TOTAL_BYTES = 512 * MIB
+HELD_STALL_SECONDS = 60
+SMALL_BODY_BYTES = 8 * MIB
+"""Up to this size a held body may draw on a reserve, so that large ones cannot starve it."""
+HELD_RESERVE_BYTES = 256 * MIB
+EXPANSION = 100
+"""A compressed upload may decode to HELD_BODY_BYTES plus this many times its own size."""
+WEBSOCKET_MESSAGE_BYTES = 32 * MIB
+
+CONNECTIONS = 10_000
+
+SPARE_SECONDS = 25
+SPARE_WARM_SECONDS = 300
+SPARES_PER_HOST = 2
+SPARE_HOSTS = 8
+
+POLICY_BYTES = 8 * MIB
+POLICY_DEPTH = 16
+POLICY_VALUES = 1_000_000
+POLICY_FETCH_SECONDS = 5
+
+AUDIT_FILES = 5
+"""Rotated files that are kept."""

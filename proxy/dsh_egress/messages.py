@@ -1,0 +1,29 @@
+"""How we speak to the person at the terminal."""
+
+import contextlib
+import os
+
+
+class UserError(Exception):
+    """Something that the user can mend. It is printed without a traceback, and the exit status is 2."""
+
+
+def printable(text: str) -> str:
+    """Spell out control and direction characters, so that text from traffic cannot drive a terminal."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def say(text: str) -> None:
+    """Write to stderr in one call, so that the lines of several processes stay whole."""
+    lines = "\n".join(map(printable, text.split("\n")))
+    with contextlib.suppress(OSError):
+        os.write(2, f"dsh-egress: {lines}\n".encode())
+
+
+def explain(error: Exception) -> str:
+    """One line for an error that stops us."""
+    if isinstance(error, OSError) and error.strerror:
+        return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+    return str(error) or type(error).__name__

@@ -1,0 +1,1 @@
+"""The policy language: load, layer, verify, decide."""

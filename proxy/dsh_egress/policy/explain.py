@@ -1,0 +1,78 @@
+"""Verdicts for URLs, outside the proxy: `check`, `policy test` and the look ahead that `run` takes."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from dsh_egress import dsh
+from dsh_egress.destination.addresses import known_addresses
+from dsh_egress.destination.host import Address, Host, Malformed
+from dsh_egress.destination.url import UnknownScheme, Url, parse_url
+from dsh_egress.policy.decide import Request, Situation, decide
+from dsh_egress.policy.layers import Policy
+from dsh_egress.policy.verdict import Reason, Verdict, refusal
+from dsh_egress.settings import Settings
+
+type Lookup = Callable[[Host, int], tuple[Address, ...] | Verdict]
+
+
+@dataclass(frozen=True)
+class Explanation:
+    verdict: Verdict
+    url: Url | None = None
+    addresses: tuple[Address, ...] = ()
+
+
+def situation_of(setup: dsh.Setup, fake_ip: bool = False) -> Situation:
+    return Situation(time.time(), collector=setup.collector, model_apis=setup.model_apis, fake_ip=fake_ip)
+
+
+def unreadable(error: Malformed) -> Verdict:
+    reason = Reason.PROTOCOL_NOT_ALLOWED if isinstance(error, UnknownScheme) else Reason.MALFORMED
+    return refusal(reason, f"{str(error)[0].upper()}{str(error)[1:]}.")
+
+
+def explain_url(policy: Policy, raw: str | Url, method: str, situation: Situation, lookup: Lookup) -> Explanation:
+    try:
+        url = parse_url(raw) if isinstance(raw, str) else raw
+    except Malformed as error:
+        return Explanation(unreadable(error))
+    request = Request(url.host, url.port, None if method == "CONNECT" else method, url.path)
+    verdict = decide(policy, request, situation)
+    if not verdict.allowed:
+        return Explanation(verdict, url)
+    addresses = known_addresses(url.host) or lookup(url.host, url.port)
+    if isinstance(addresses, Verdict):
+        return Explanation(addresses, url)
+    return Explanation(decide(policy, replace(request, addresses=addresses), situation), url, addresses)
+
+
+def assuming(addresses: tuple[Address, ...]) -> Lookup:
+    """With none given, a name counts as public."""
+    return lambda *_: addresses
+
+
+def live_lookup(settings: Settings) -> Lookup:
+    """Resolve as the proxy would."""
+
+    def lookup(host: Host, port: int) -> tuple[Address, ...] | Verdict:
+        import asyncio
+
+        from dsh_egress.destination.resolver import LookupFailed, Resolver
+        from dsh_egress.destination.roots import client_context, read_roots
+
+        parent = settings.parent()
+        if parent and parent.resolves and parent.carries(host, port):
+            return ()
+        resolver = Resolver(settings.dns, lambda: client_context(read_roots(settings.trust)))
+        try:
+            return asyncio.run(resolver.resolve(host))
+        except LookupFailed as error:
+            return not_resolved(host, error, parent is not None)
+
+    return lookup
+
+
+def not_resolved(host: Host, error: Exception, has_parent: bool) -> Verdict:
+    advice = " If only the parent proxy can resolve names, start with --parent-resolves." if has_parent else ""
+    return refusal(Reason.DNS_FAILED, f"{host.text} could not be resolved: {error}.{advice}")

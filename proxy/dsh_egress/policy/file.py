@@ -1,0 +1,152 @@
+"""One policy file, read and checked. Every error names the file, the line and the fix."""
+
+import difflib
+import hashlib
+import stat
+from dataclasses import dataclass
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from dsh_egress import dsh, limits
+from dsh_egress.destination.pattern import Index
+from dsh_egress.messages import UserError, explain
+from dsh_egress.policy import schema
+from dsh_egress.policy.schema import AllowRule, Document, Rule
+from dsh_egress.policy.syntax import Location, Problem, Tree, Unreadable, read_tree
+
+SHIPPED = Path(__file__).parent.parent / "policies"
+SHIPPED_NAMES = ("default", "strict")
+
+_SECTIONS: dict[str, type[schema.Section]] = {
+    "allow": AllowRule,
+    "deny": Rule,
+    "privacy": schema.Privacy,
+    "credentials": schema.Credential,
+    "secrets": schema.Secrets,
+    "launch": schema.Launch,
+    "source": schema.Source,
+    "tests": schema.Test,
+}
+
+
+class PolicyError(UserError):
+    def __init__(self, name: str, problems: list[Problem]) -> None:
+        super().__init__("\n".join(f"{name}:{line}: {text}" for line, text in sorted(problems)))
+
+
+@dataclass(frozen=True, eq=False)
+class PolicyFile:
+    name: str
+    document: Document
+    tree: Tree
+    digest: str
+
+    @cached_property
+    def allow(self) -> Index[tuple[int, AllowRule]]:
+        return Index((rule.host, (number, rule)) for number, rule in enumerate(self.document.allow))
+
+    @cached_property
+    def deny(self) -> Index[tuple[int, Rule]]:
+        return Index((rule.host, (number, rule)) for number, rule in enumerate(self.document.deny))
+
+    def where(self, *location: str | int) -> str:
+        return f"{self.name}:{self.tree.line(location)}" if location in self.tree.lines else self.name
+
+
+def parse_policy(data: bytes, name: str) -> PolicyFile:
+    try:
+        tree = read_tree(data)
+    except Unreadable as error:
+        raise PolicyError(name, list(error.problems)) from None
+    if not isinstance(tree.value, dict):
+        raise PolicyError(name, [(1, "a policy starts with `version: 1`, and this file has no keys")])
+    problems = list(tree.problems)
+    try:
+        document = Document.model_validate(_without_empty_sections(tree.value))
+    except ValidationError as error:
+        details = [d for d in error.errors() if d["type"] != "too_short" or not d["input"]]
+        problems += [(tree.line(detail["loc"]), _describe(detail)) for detail in details]
+        raise PolicyError(name, problems) from None
+    file = PolicyFile(name, document, tree, hashlib.sha256(data).hexdigest())
+    problems += [(tree.line(at), text) for at, text in _contradictions(file)]
+    if problems:
+        raise PolicyError(name, problems)
+    return file
+
+
+def read_bytes(path: Path) -> bytes:
+    try:
+        if stat.S_ISCHR(path.stat().st_mode):  # a cloned repository can link to a terminal
+            raise UserError(f"cannot read the policy {path}: it is a device")
+        with path.open("rb") as file:
+            return file.read(limits.POLICY_BYTES + 1)
+    except OSError as error:
+        raise UserError(f"cannot read the policy {explain(error)}") from None
+
+
+def read_policy(name: str) -> PolicyFile:
+    """A shipped name or a path."""
+    return shipped(name) if name in SHIPPED_NAMES else parse_policy(read_bytes(Path(name)), name)
+
+
+@cache
+def shipped(name: str) -> PolicyFile:
+    return parse_policy(read_bytes(SHIPPED / f"{name}.yaml"), name)
+
+
+def _without_empty_sections(mapping: dict[str, Any]) -> dict[str, Any]:
+    """`allow:` with every entry commented out is an empty list.
+
+    Inside a rule an empty key stays an error: a blank `paths:` must not widen the rule.
+    """
+    return {
+        key: _without_empty_sections(value) if isinstance(value, dict) else value
+        for key, value in mapping.items()
+        if value is not None
+    }
+
+
+def _describe(detail: ErrorDetails) -> str:
+    keys = [part for part in detail["loc"] if isinstance(part, str)]
+    key, value = keys[-1] if keys else "", detail["input"]
+    match detail["type"]:
+        case "extra_forbidden":
+            known = list((_SECTIONS[keys[0]] if len(keys) > 1 else Document).model_fields)
+            nearest = difflib.get_close_matches(key, known, 1, 0.5)
+            fix = f"did you mean `{nearest[0]}`?" if nearest else f"the keys here are {', '.join(known)}"
+            return f"unknown key `{key}`: {fix}"
+        case "missing":
+            return "add `version: 1` at the top" if key == "version" else f"`{key}` is missing: add it"
+        case "tuple_type" | "frozen_set_type":
+            return f"`{key}` takes a list: write [{value if isinstance(value, str) else '...'}]"
+        case "too_short":
+            return f"`{key}` is empty: list something, or remove the key"
+        case "model_type":
+            return f"`{key}` takes keys and values here" + (", and this is empty" if value is None else "")
+    shown = f" {value[:80]!r}" if isinstance(value, str) else ""
+    return f"`{key}`{shown}: {detail['msg'].removeprefix('Value error, ').replace('Input should', 'it should')}"
+
+
+def _contradictions(file: PolicyFile) -> list[tuple[Location, str]]:
+    document = file.document
+    found: list[tuple[Location, str]] = []
+    if not document.privacy.identity_headers == document.privacy.body_extensions == "keep":
+        found += [
+            (
+                ("allow", number),
+                "`inspect: false` on the model API would let DSH's identity through: remove it",
+            )
+            for number, rule in file.allow.find(dsh.MODEL_API.host)
+            if not rule.inspect and dsh.MODEL_API.port in (rule.ports or [dsh.MODEL_API.port])
+        ]
+    for number, raw in enumerate(file.tree.value.get("allow") or []):
+        blank = [key for key, value in raw.items() if value is None] if isinstance(raw, dict) else []
+        found += [(("allow", number, key), f"`{key}` is empty: fill it, or remove the key") for key in blank]
+    if document.source:
+        others = document.model_fields_set - {"version", "source"}
+        found += [((key,), f"`{key}` cannot stand beside `source`: move it to the signed policy") for key in others]
+    return found

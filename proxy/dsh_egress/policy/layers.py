@@ -1,0 +1,89 @@
+"""The effective policy: a base, and layers that can only tighten it."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from operator import attrgetter
+
+from dsh_egress.destination.pattern import HostSet
+from dsh_egress.policy.file import PolicyFile, shipped
+
+
+class Role(StrEnum):
+    ORGANISATION = "organisation"
+    COMMAND_LINE = "--policy"
+    USER = "user"
+    DEFAULT = "default"
+    PROJECT = "project"
+
+
+@dataclass(frozen=True, slots=True)
+class Layer:
+    role: Role
+    file: PolicyFile
+
+
+# Each switch, with its tighter value. Any layer can choose that one; only the base can choose the other.
+SWITCHES: dict[str, object] = {
+    "unlisted": "deny",
+    "mode": "enforce",
+    "privacy.telemetry": "block",
+    "privacy.identity_headers": "strip",
+    "privacy.body_extensions": "strip",
+    "secrets.tripwire": True,
+}
+
+
+class Policy:
+    def __init__(self, layers: Sequence[Layer]) -> None:
+        if not layers or layers[0].role is Role.PROJECT:
+            layers = [Layer(Role.DEFAULT, shipped("default")), *layers]
+        self.layers = tuple(layers)
+        self.base = self.layers[0]
+        documents = [layer.file.document for layer in self.layers]
+        self.digest = hashlib.sha256("".join(x.file.digest for x in self.layers).encode()).hexdigest()[:12]
+
+        tight = {key: self.switch(key)[0] == value for key, value in SWITCHES.items()}
+        self.enforces_base = tight["mode"]
+        self.blocks_telemetry = tight["privacy.telemetry"]
+        self.strips_headers = tight["privacy.identity_headers"]
+        self.strips_body = tight["privacy.body_extensions"]
+        self.tripwire = tight["secrets.tripwire"]
+        self.base_unlisted = documents[0].unlisted or shipped("default").document.unlisted
+
+        self.collectors = HostSet(documents[0].privacy.collectors)
+        self.credentials = documents[0].credentials
+        self.secret_files = tuple(name for document in documents for name in document.secrets.files)
+        self.secret_variables = tuple(name for document in documents for name in document.secrets.variables)
+        dated = [(x.file.document.expires, x) for x in self.layers if x.file.document.expires]
+        self.expiry = min(dated, key=lambda pair: pair[0], default=None)
+
+    def switch(self, key: str) -> tuple[object, PolicyFile]:
+        """A switch's effective value, and the file that it comes from."""
+        read = attrgetter(key)
+        base = self.base.file if read(self.base.file.document) is not None else shipped("default")
+        files = (base, *(layer.file for layer in self.layers[1:]))
+        file = next((file for file in files if read(file.document) == SWITCHES[key]), base)
+        return read(file.document), file
+
+    def ignored_grants(self) -> Iterator[str]:
+        """One line for each tightening layer that tries to loosen."""
+        for layer in self.layers[1:]:
+            document = layer.file.document
+            tried = {
+                "allow": document.allow and document.unlisted != "deny",
+                "private": any(rule.private for rule in document.allow),
+                "inspect: false": any(not rule.inspect for rule in document.allow),
+                "privacy.collectors": document.privacy.collectors,
+                "credentials": document.credentials,
+                "permit": document.permit,
+            }
+            for key, tighter in SWITCHES.items():
+                tried[key] = attrgetter(key)(document) not in (None, tighter) and self.switch(key)[0] == tighter
+            tried["mode"] = False  # it still decides whether the layer's own rules are enforced
+            if names := [f"`{name}`" for name, present in tried.items() if present]:
+                yield (
+                    f"{layer.file.name} can only tighten {self.base.file.name}, "
+                    f"so these grant nothing: {', '.join(names)}"
+                )

@@ -1,0 +1,55 @@
+"""Warnings about a valid policy: chiefly, rules that can never apply."""
+
+import time
+from collections.abc import Iterator
+
+from dsh_egress import dsh
+from dsh_egress.destination.addresses import Kind, readings
+from dsh_egress.destination.host import Host
+from dsh_egress.destination.pattern import HostSet
+from dsh_egress.policy.decide import WEB_PORTS
+from dsh_egress.policy.file import PolicyFile
+from dsh_egress.policy.schema import AllowRule, Rule
+
+
+def warnings(file: PolicyFile) -> Iterator[str]:
+    document = file.document
+    for key, rules in (("allow", document.allow), ("deny", document.deny)):
+        first: dict[Rule, int] = {}
+        for number, rule in enumerate(rules):
+            if first.setdefault(rule, number) != number:
+                yield f"{file.where(key, number)}: this repeats line {file.tree.line((key, first[rule]))}"
+            elif isinstance(rule, AllowRule) and (why := _why_idle(file, rule)):
+                yield f"{file.where(key, number)}: this rule can never apply: {why}"
+    if document.privacy.collectors and document.privacy.telemetry == "allow":
+        yield f"{file.where('privacy', 'collectors')}: this can never apply, since all telemetry is allowed"
+    if document.expires and document.expires.timestamp() <= time.time():
+        yield f"{file.where('expires')}: this date has passed, so all traffic is refused"
+
+
+def _why_idle(file: PolicyFile, rule: AllowRule) -> str:
+    pattern = rule.host
+    for number, deny in file.deny.find(pattern.samples()[0]):
+        covers = (
+            all(map(deny.host.matches, pattern.samples()))
+            and (deny.ports is None or (rule.ports or WEB_PORTS) <= deny.ports)
+            and (deny.methods is None or (rule.methods is not None and rule.methods <= deny.methods))
+            and (deny.paths is None or (rule.paths is not None and set(rule.paths) <= set(deny.paths)))
+        )
+        if covers:
+            return f"the deny rule on line {file.tree.line(('deny', number))} covers it, and deny wins"
+    privacy, host = file.document.privacy, Host(pattern.name)
+    if (
+        not pattern.stars
+        and host in dsh.COLLECTORS
+        and privacy.telemetry != "allow"
+        and host not in HostSet(privacy.collectors)
+    ):
+        return "this is a telemetry collector, which only `privacy.collectors` exempts"
+    ends = [pattern.network[0], pattern.network[-1]] if pattern.network else []
+    kinds = {kind for address in ends for _, kind in readings(address)}
+    if kinds == {Kind.METADATA}:
+        return "nothing opens a cloud metadata address"
+    if not rule.private and (pattern.name == "localhost" or (len(kinds) == 1 and Kind.PUBLIC not in kinds)):
+        return "its address is not public, so it needs `private: true` as well"
+    return ""
