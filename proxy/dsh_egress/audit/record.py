@@ -1,0 +1,34 @@
+"""One audit record. It never holds a body, a header's value, a query or a secret."""
+
+import msgspec
+
+FORMAT_VERSION = 1
+
+
+class Record(msgspec.Struct, kw_only=True, gc=False):
+    version: int = FORMAT_VERSION
+    time: str
+    verdict: str
+    """allow, deny, or error for a failure that is not policy."""
+    reason: str | None = None
+    rule: str | None = None
+    policy: str | None = None
+    client: str | None = None
+    method: str | None = None
+    host: str | None = None
+    port: int | None = None
+    path: str | None = None
+    address: str | None = None
+    status: int | None = None
+    bytes_out: int = 0
+    bytes_in: int = 0
+    duration_ms: float = 0
+    removed: tuple[str, ...] = ()
+    aborted: bool = False
+    message: str | None = None
+    remedy: str | None = None
+
+    @property
+    def destination(self) -> str:
+        host = f"[{self.host}]" if self.host and ":" in self.host else self.host or "(unreadable)"
+        return host if self.port in (None, 80, 443) else f"{host}:{self.port}"

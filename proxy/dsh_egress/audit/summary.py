@@ -1,0 +1,44 @@
+"""What `run` says at exit: what was refused and what was removed."""
+
+from collections import Counter
+
+from dsh_egress.audit.record import Record
+
+_KINDS = 500
+_LINES = 8
+
+
+class Summary:
+    def __init__(self) -> None:
+        self._verdicts: Counter[str] = Counter()
+        self._stopped: Counter[tuple[str, str]] = Counter()
+        self._removed: Counter[str] = Counter()
+
+    def add(self, record: Record) -> None:
+        self._verdicts[record.verdict] += 1
+        for name in record.removed:
+            if name in self._removed or len(self._removed) < _KINDS:
+                self._removed[name] += 1
+        if record.reason:
+            word = {"deny": "refused", "allow": "would refuse"}.get(record.verdict, "failed")
+            advice = f"\n      to allow it: {record.remedy}" if record.remedy else ""
+            key = word, f"{record.destination} ({record.reason}): {record.message}{advice}"
+            if key in self._stopped or len(self._stopped) < _KINDS:
+                self._stopped[key] += 1
+
+    def text(self) -> str:
+        """Empty when there is nothing to tell."""
+        if not (self._stopped or self._removed):
+            return ""
+        counts = self._verdicts
+        lines = [
+            f"{counts['allow']} allowed, {counts['deny']} refused"
+            + f", {counts['error']} failed" * bool(counts["error"])
+        ]
+        worst_first = sorted(self._stopped.items(), key=lambda item: ("(secret_detected)" not in item[0][1], -item[1]))
+        lines += [f"  {word} {count}x {text}" for (word, text), count in worst_first[:_LINES]]
+        if len(self._stopped) > _LINES:
+            lines.append("  and more: see dsh-egress log --denied")
+        if self._removed:
+            lines.append("  removed " + ", ".join(f"{name} ({n}x)" for name, n in self._removed.most_common(20)))
+        return "\n".join(lines)

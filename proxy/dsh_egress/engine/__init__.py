@@ -1,0 +1,1 @@
+"""The addon, the dial gate and the server. The only importer of mitmproxy."""

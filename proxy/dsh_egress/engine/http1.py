@@ -1,0 +1,223 @@
+"""mitmproxy's HTTP/1 layers, driven over a Wire.
+
+They do all the parsing and framing. This module and script.py hold our only uses of API that mitmproxy
+does not document, so an upgrade starts here.
+"""
+
+import re
+import time
+from collections import deque
+from typing import Any, cast
+
+import h11
+from mitmproxy import connection, http, options
+from mitmproxy.net.http.http1 import assemble_response_head
+from mitmproxy.net.http.validate import validate_headers
+from mitmproxy.proxy import commands, context, events
+from mitmproxy.proxy.layers import http as layers
+from mitmproxy.proxy.layers.http import _http1
+from mitmproxy.proxy.layers.tls import parse_client_hello as parse_client_hello
+
+from dsh_egress import limits
+from dsh_egress.destination.host import Malformed
+from dsh_egress.engine.wire import Wire
+
+_OPTIONS = options.Options()
+_INTERIM = re.compile(rb"HTTP/1\.\d +1(?!01)\d\d\b")
+_UNSAFE = re.compile(rb"[\0\r\n]")
+
+
+class TooLarge(Exception):
+    pass
+
+
+def _read_without_trailers(size: int | None, make: Any = _http1.make_body_reader) -> Any:
+    """mitmproxy raises on trailers. They are dropped, which also keeps identity from riding in them."""
+    reader = make(size)
+    if size is not None:
+        return reader
+
+    def read(buffer: Any) -> Any:
+        event = reader(buffer)
+        return h11.EndOfMessage() if isinstance(event, h11.EndOfMessage) else event
+
+    read.read_eof = reader.read_eof  # type: ignore[attr-defined]
+    return read
+
+
+_http1.make_body_reader = _read_without_trailers  # type: ignore[assignment]
+
+
+def response(status: int, body: bytes = b"", headers: dict[str, str] | None = None) -> http.Response:
+    return http.Response.make(status, body, headers or {})
+
+
+def connect_request(authority: str, fields: list[tuple[bytes, bytes]]) -> http.Request:
+    headers = http.Headers([(b"Host", authority.encode()), *fields])
+    return http.Request("", 0, b"CONNECT", b"", authority.encode(), b"", b"HTTP/1.1", headers, b"", None, 0, 0)
+
+
+class _Peer[Incoming: http.Message]:
+    """One side of an HTTP/1 connection: a head, then `read` until `done`."""
+
+    _layer: _http1.Http1Connection
+    _sends: tuple[Any, Any, Any]
+
+    def __init__(self, wire: Wire, make: type[_http1.Http1Server | _http1.Http1Client]) -> None:
+        self.wire = wire
+        client = connection.Client(peername=("", 0), sockname=("", 0))
+        self._layer = make(context.Context(client, _OPTIONS))
+        self._received: deque[Any] = deque()
+        self.done = True
+        """The incoming message has been read to its end."""
+        self.closing = False
+        """The connection cannot carry another message."""
+        self._run(events.Start())
+
+    def send(self, head: http.Message | None, data: bytes, end: bool) -> None:
+        """One write, however many parts."""
+        stream = self._layer.stream_id or 1
+        head_event, data_event, end_event = self._sends
+        out = self._run(head_event(stream, head, False)) if head is not None else []
+        if data:
+            out += self._run(data_event(stream, data))
+        if end:
+            out += self._run(end_event(stream))
+        self.wire.write(b"".join(out))
+
+    def take(self) -> bytes:
+        """The part of the body that is already here."""
+        received, parts = self._received, []
+        while received and not self.done:
+            event = received[0]
+            if isinstance(event, layers.RequestData | layers.ResponseData):
+                parts.append(event.data)
+            elif isinstance(event, layers.RequestEndOfMessage | layers.ResponseEndOfMessage):
+                self.done = True
+            elif parts:
+                break
+            elif self.wire.ended:
+                raise ConnectionResetError
+            else:
+                raise Malformed("the body's framing is not valid")
+            received.popleft()
+        return b"".join(parts)
+
+    async def read(self, seconds: float) -> bytes:
+        while not self._received and not self.done:
+            if not await self._feed(seconds) and not self._received:
+                raise ConnectionResetError
+        return self.take()
+
+    def step_aside(self) -> Wire:
+        """HTTP is over on this connection: give back what was read beyond it."""
+        data = [event.data for event in self._received if hasattr(event, "data")]
+        self.wire.unread(b"".join(data) + self._unparsed())
+        return self.wire
+
+    def _unparsed(self) -> bytes:
+        return bytes(self._layer.buf.maybe_extract_at_most(len(self._layer.buf)) or b"")
+
+    def _run(self, event: events.Event) -> list[bytes]:
+        out = []
+        for command in self._layer._handle_event(event):
+            if type(command) is layers.ReceiveHttp:
+                self._received.append(command.event)
+            elif type(command) is commands.SendData:
+                out.append(command.data)
+            elif isinstance(command, commands.CloseConnection):
+                self.closing = True
+        return out
+
+    async def _feed(self, seconds: float) -> bool:
+        if len(self._layer.buf) > limits.HEAD_BYTES:
+            raise TooLarge
+        data = await self.wire.read(seconds)
+        conn = self._layer.conn
+        self._run(events.DataReceived(conn, data) if data else events.ConnectionClosed(conn))
+        return bool(data)
+
+    def _checked(self, message: Incoming) -> Incoming:
+        try:
+            validate_headers(message)
+        except ValueError:
+            raise Malformed("the headers are not valid, or frame the body in two ways") from None
+        self.done = False
+        return message
+
+
+class ClientPeer(_Peer[http.Request]):
+    _sends = layers.ResponseHeaders, layers.ResponseData, layers.ResponseEndOfMessage
+
+    def __init__(self, wire: Wire) -> None:
+        super().__init__(wire, _http1.Http1Server)
+
+    async def request(self) -> http.Request:
+        """The next request's head. Its first bytes have arrived."""
+        deadline = time.monotonic() + limits.HEAD_SECONDS
+        while not self._received:
+            if self.closing:
+                raise Malformed("the request line or a header is not valid HTTP")
+            if not await self._feed(deadline - time.monotonic()):
+                raise ConnectionResetError
+        request = cast(http.Request, self._received.popleft().request)
+        if self.closing and self._layer.state == self._layer.done:
+            raise Malformed("the body's length is not valid")
+        text = b"".join([request.data.path, *(name + value for name, value in request.data.headers.fields)])
+        if len(text) > limits.HEAD_BYTES:
+            raise TooLarge
+        if _UNSAFE.search(text):  # servers disagree about folded lines and bare CRs
+            raise Malformed("the request holds a folded line or a control character")
+        return self._checked(request)
+
+    @staticmethod
+    def whole(answer: http.Response, request: http.Request | None) -> bytes:
+        """A last response, which may come at any point of a request."""
+        head_only = request is not None and request.method == "HEAD"
+        return bytes(assemble_response_head(answer)) + (b"" if head_only else answer.raw_content or b"")
+
+    def send(self, head: http.Message | None, data: bytes, end: bool) -> None:
+        if end and self.done and self._layer.buf:
+            self.wire.unread(self._unparsed())  # a pipelined request waits its turn
+        super().send(head, data, end)
+
+
+class OriginPeer(_Peer[http.Response]):
+    _sends = layers.RequestHeaders, layers.RequestData, layers.RequestEndOfMessage
+
+    def __init__(self, wire: Wire) -> None:
+        super().__init__(wire, _FinalResponses)
+
+    @property
+    def reusable(self) -> bool:
+        return self.done and not (self.closing or self.wire.ended or self.wire.buffered or self._layer.request)
+
+    @property
+    def answered(self) -> bool:
+        return cast(_FinalResponses, self._layer).answered
+
+    async def response(self, seconds: float) -> http.Response:
+        cast(_FinalResponses, self._layer).answered = False
+        while not self._received:
+            if not await self._feed(seconds):
+                raise ConnectionResetError
+        event = self._received.popleft()
+        if not isinstance(event, layers.ResponseHeaders):
+            raise Malformed("the response is not valid HTTP")
+        if event.response.status_code in (101, 204, 304):  # mitmproxy would end these with a stray chunk
+            event.response.headers.pop("transfer-encoding", None)
+        return self._checked(event.response)
+
+
+class _FinalResponses(_http1.Http1Client):
+    """mitmproxy takes a 100 or 103 for the final response."""
+
+    answered = False
+
+    def read_headers(self, event: events.ConnectionEvent) -> Any:
+        if isinstance(event, events.DataReceived):
+            self.answered = True
+            while _INTERIM.match(self.buf._data):
+                if self.buf.maybe_extract_lines() is None:
+                    return ()
+        return super().read_headers(event)

@@ -1,0 +1,158 @@
+"""Applies the privacy package to what a flow carries."""
+
+import asyncio
+import re
+from dataclasses import replace
+
+from dsh_egress import dsh, limits
+from dsh_egress.destination.host import Host
+from dsh_egress.destination.url import Url
+from dsh_egress.engine.flow import Flow
+from dsh_egress.policy.layers import Policy
+from dsh_egress.policy.verdict import Reason, Refused
+from dsh_egress.privacy import telemetry
+from dsh_egress.privacy.encoding import Decoder
+from dsh_egress.privacy.harvest import USER_ID_SOURCE
+from dsh_egress.privacy.identity import Body, Fields, strip_extensions
+from dsh_egress.privacy.redaction import marker, redact
+from dsh_egress.privacy.secret import AUTHENTICATION_HEADERS, SIGNED_URL_PARAMETERS, Secret
+from dsh_egress.privacy.tripwire import Exempt
+from dsh_egress.privacy.upload import UploadScanner, secret_detected
+from dsh_egress.privacy.vault import Vault
+
+_INLINE_BYTES = 512 * limits.KIB  # a larger body is cleaned in a thread, so that other streams keep moving
+_LARGE_BODIES = asyncio.Lock()  # one at a time, since cleaning one makes copies of it
+_LIKE_JSON = re.compile(rb"(?:\xef\xbb\xbf)?\s*\{")
+_UUID = re.compile(r"[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}")
+
+
+class Inspector:
+    def __init__(self, policy: Policy, vault: Vault) -> None:
+        self._policy, self._vault = policy, vault
+
+    def check_host(self, host: Host) -> None:
+        if source := self._vault.tripwire.source_in(host.text.encode()):
+            raise secret_detected(source, "host name")
+
+    def check_head(self, url: Url, method: bytes, fields: Fields) -> None:
+        tripwire = self._vault.tripwire
+        target = url.target.encode()
+        if not tripwire or not tripwire.source_in(
+            b" ".join([method, url.host.text.encode(), target, *(b"%s: %s" % field for field in fields)])
+        ):
+            return
+        self.check_host(url.host)
+        anywhere = self._exempt(url)
+
+        def in_authentication(secret: Secret) -> bool:
+            return secret.at_home(url) or anywhere(secret)
+
+        path, _, query = target.partition(b"?")
+        pairs = [(pair.partition(b"=")[0].lower() in SIGNED_URL_PARAMETERS, pair) for pair in query.split(b"&")]
+        headers = [(name.lower() in AUTHENTICATION_HEADERS, name + b": " + value) for name, value in fields]
+        for place, parts in (("URL", [(False, method + b" " + path), *pairs]), ("request's header", headers)):
+            for authenticates, exempt in ((True, in_authentication), (False, anywhere)):
+                text = b" ".join(part for flag, part in parts if flag is authenticates)
+                if source := tripwire.source_in(text, exempt):
+                    raise secret_detected(source, place)
+
+    def check_message(self, flow: Flow, message: Body) -> None:
+        if source := self._vault.tripwire.source_in(message, self._exempt(flow.described()[0])):
+            raise secret_detected(source, "WebSocket message")
+
+    def scanner(self, flow: Flow) -> UploadScanner | None:
+        if not self._vault.tripwire:
+            return None
+        coding = flow.headers.get(b"content-encoding", "")
+        return UploadScanner(self._vault.tripwire, coding, self._exempt(flow.described()[0]))
+
+    def may_hold(self, flow: Flow) -> bool:
+        """Whether the head alone leaves it open that the body must be read whole."""
+        return self._may_be_otlp(flow) or self._may_clean(flow)
+
+    def must_hold(self, flow: Flow, start: Body) -> bool:
+        """A model request that does not say what it is counts as JSON if it could be."""
+        opaque = b"content-encoding" in flow.headers or not start.strip()
+        return self._may_be_otlp(flow) or (self._may_clean(flow) and (opaque or _is_json(flow, start)))
+
+    async def clean(self, flow: Flow, body: Body) -> Body:
+        if len(body) <= _INLINE_BYTES and b"content-encoding" not in flow.headers:
+            return self._clean(flow, body)
+        async with _LARGE_BODIES:
+            return await asyncio.to_thread(self._clean, flow, body)
+
+    def _may_be_otlp(self, flow: Flow) -> bool:
+        url, request = flow.described()
+        blocked = self._policy.blocks_telemetry and telemetry.has_otlp_path(request.method or "", url.path)
+        return blocked and url.host not in self._policy.collectors
+
+    def _may_clean(self, flow: Flow) -> bool:
+        strips = self._policy.strips_body and (flow.to_model or flow.from_dsh)
+        redacts = flow.to_model and (bool(self._vault.tripwire) or self._policy.strips_headers)
+        return (strips or redacts) and not flow.headers.get(b"content-type", "").lower().startswith("multipart/")
+
+    def _clean(self, flow: Flow, sent: Body) -> Body:
+        url, request = flow.described()
+        body = decoded = _decoded(sent, flow.headers.get(b"content-encoding", ""))
+        if self._may_be_otlp(flow) and telemetry.is_otlp_body(flow.headers.get(b"content-type", ""), body):
+            flow.request = replace(request, otlp=True)
+            return sent
+        is_json = bool(body) and self._may_clean(flow) and _is_json(flow, body)
+        if is_json and self._policy.strips_body:
+            body, names = strip_extensions(body)
+            flow.removed += names
+        user_id = flow.headers.get(dsh.USER_ID_HEADER, "")
+        hides_id = is_json and flow.to_model and self._policy.strips_headers and _UUID.fullmatch(user_id)
+        if hides_id and user_id.encode() in body:
+            body = body.replace(user_id.encode(), marker(USER_ID_SOURCE))
+            flow.removed.append(f"secret from {USER_ID_SOURCE}")
+        tripwire, exempt = self._vault.tripwire, self._exempt(url)
+        if hits := list(tripwire.find(body, exempt)):
+            if is_json and flow.to_model:
+                body = redact(body, hits)
+                flow.removed += sorted({f"secret from {hit.source}" for hit in hits})
+            if source := tripwire.source_in(body, exempt):
+                raise secret_detected(source, "body")
+        if body is decoded:
+            return sent
+        assert flow.head
+        if decoded is not sent:
+            del flow.head.headers["content-encoding"]
+        if b"content-length" in flow.headers:
+            flow.head.headers["content-length"] = str(len(body))
+        return body
+
+    def _exempt(self, url: Url) -> Exempt:
+        """The secrets that may go to this URL in any part of a request."""
+        policy = self._policy
+
+        def exempt(secret: Secret) -> bool:
+            if secret.source == USER_ID_SOURCE:  # where the policy lets identity or telemetry through
+                return not (policy.strips_headers and policy.blocks_telemetry) or url.host in policy.collectors
+            return secret.at_token_endpoint(url)
+
+        return exempt
+
+
+def _is_json(flow: Flow, body: Body) -> bool:
+    kind = flow.headers.get(b"content-type", "").lower().partition(";")[0].strip()
+    return kind.endswith(("/json", "+json")) or _LIKE_JSON.match(body) is not None
+
+
+def _decoded(sent: Body, coding: str) -> Body:
+    decoder = Decoder(coding)
+    if not decoder or not sent:
+        return sent
+    body = bytearray()
+    for start in range(0, len(sent), limits.MIB):
+        for piece in decoder.feed(bytes(sent[start : start + limits.MIB])):
+            body += piece
+            if len(body) > limits.HELD_BODY_BYTES:
+                raise too_large()
+    decoder.finish()
+    return body
+
+
+def too_large() -> Refused:
+    why = f"The request must be read whole to be checked, and is over {limits.HELD_BODY_BYTES >> 20} MiB."
+    return Refused.because(Reason.LIMIT_EXCEEDED, why)

@@ -1,0 +1,39 @@
+"""All that must be settled before a proxy starts. Loading it does not import mitmproxy, which is slow."""
+
+import os
+from dataclasses import dataclass
+
+from dsh_egress import dsh
+from dsh_egress.audit.file import AuditFile
+from dsh_egress.destination.parent import Parent
+from dsh_egress.destination.roots import read_roots
+from dsh_egress.policy.sources import Sources
+from dsh_egress.privacy.vault import Vault
+from dsh_egress.settings import Settings
+
+
+@dataclass(frozen=True)
+class Parts:
+    settings: Settings
+    sources: Sources
+    setup: dsh.Setup
+    vault: Vault
+    roots: bytes
+    parent: Parent | None
+    audit_file: AuditFile
+
+
+def load_parts(settings: Settings, personal: bool = False) -> Parts:
+    """`personal` is for `run`, where the proxy serves the one user who started it."""
+    sources = Sources(settings)
+    setup = dsh.read_setup(os.environ)
+    vault = Vault(sources.policy, os.environ, setup, personal)
+    if settings.dns:
+        from dsh_egress.destination.nameservers import parse_servers
+
+        parse_servers(settings.dns)
+    settings.state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+    # `run` can protect a file outside the state directory, but not the file that rotation would put in its place.
+    rotates = not personal or settings.audit_path.resolve().is_relative_to(settings.state_dir.resolve())
+    audit_file = AuditFile(settings.audit_path, settings.audit_max_bytes if rotates else None)
+    return Parts(settings, sources, setup, vault, read_roots(settings.trust), settings.parent(), audit_file)

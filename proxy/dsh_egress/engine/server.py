@@ -1,0 +1,86 @@
+"""`serve`: a long-running proxy."""
+
+import asyncio
+import gc
+import signal
+import socket
+from collections.abc import Awaitable, Callable
+from ipaddress import ip_address
+
+import uvloop
+
+from dsh_egress.audit.metrics import Metrics
+from dsh_egress.destination.addresses import known_addresses
+from dsh_egress.engine.admin import serve_admin
+from dsh_egress.engine.authority import CERTIFICATE_FILE, Authority
+from dsh_egress.engine.clients import Clients
+from dsh_egress.engine.parts import load_parts
+from dsh_egress.engine.proxy import Proxy
+from dsh_egress.engine.workers import SIGNALS, supervise
+from dsh_egress.messages import UserError, say
+from dsh_egress.settings import Settings, listen_address
+
+
+def serve(settings: Settings) -> int:
+    parts = load_parts(settings)
+    host, _ = listen_address(settings.listen, "--listen")
+    clients = Clients.for_listeners(settings, list(known_addresses(host) or [ip_address("::")]))
+    authority = Authority.kept_in(settings.state_dir, settings.ca_cert, settings.ca_key)
+    signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)  # from the moment the port accepts until they are handled
+    admin = _bind(settings.admin_listen, "--admin-listen") if settings.admin_listen else None
+    listener = _bind(settings.listen, "--listen")
+    ports = frozenset(sock.getsockname()[1] for sock in (listener, admin) if sock)
+    metrics = Metrics(settings.workers)
+
+    def work(number: int) -> None:
+        metrics.become_worker(number)
+        proxy = Proxy(parts, authority, clients, metrics)
+        proxy.addon.own_ports(ports)
+
+        async def start() -> None:
+            await proxy.listen(listener)
+            if admin:
+                await serve_admin(proxy, admin)
+
+        run_until_stopped(proxy, start, settings.drain_seconds)
+
+    say(
+        f"listening on {host.authority(listener.getsockname()[1])} with policy {parts.sources.policy.digest}; "
+        f"clients must trust {settings.state_dir / CERTIFICATE_FILE}"
+    )
+    if settings.workers == 1:
+        work(0)
+        return 0
+    return supervise(settings.workers, work, parts.sources, authority, listener)
+
+
+def run_until_stopped(proxy: Proxy, start: Callable[[], Awaitable[None]], drain_seconds: float) -> None:
+    async def main() -> None:
+        loop, stop = asyncio.get_running_loop(), asyncio.Event()
+        for number in (signal.SIGTERM, signal.SIGINT):
+            loop.add_signal_handler(number, stop.set)
+        loop.add_signal_handler(signal.SIGHUP, proxy.reload_now)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
+        await start()
+        keeper = asyncio.create_task(proxy.keep_current())
+        keeper.add_done_callback(lambda _: stop.set())
+        await stop.wait()
+        await proxy.drain(drain_seconds)
+        if keeper.done():
+            keeper.result()
+
+    proxy.warm_up()
+    gc.freeze()  # so that collections do not walk every imported module
+    gc.enable()
+    uvloop.run(main())
+
+
+def _bind(text: str, flag: str) -> socket.socket:
+    host, port = listen_address(text, flag)
+    ipv6 = ":" in host.text
+    try:
+        family = socket.AF_INET6 if ipv6 else socket.AF_INET
+        return socket.create_server((host.text, port), family=family, backlog=4096, dualstack_ipv6=host.text == "::")
+    except OSError as error:
+        reason = str(error.strerror).partition(" (")[0]
+        raise UserError(f"cannot listen on {text}: {reason}. Choose another address with {flag}.") from None

@@ -1,0 +1,53 @@
+"""Relays a WebSocket. While there are secrets to look for, each client message is checked whole before it leaves."""
+
+from collections.abc import Callable
+
+from wsproto import Connection, ConnectionType, events
+
+from dsh_egress import limits
+from dsh_egress.engine.flow import Flow
+from dsh_egress.engine.relay import copy, together
+from dsh_egress.engine.wire import Wire
+from dsh_egress.policy.verdict import Reason, Refused
+
+type Check = Callable[[bytes], None]
+
+_CONTEXT = 2048  # of earlier messages, so that a secret cannot be split between two
+_FOREVER = 10**8  # the other direction keeps the idle deadline for both
+
+
+async def relay_websocket(flow: Flow, client: Wire, origin: Wire, check: Check | None) -> None:
+    outward = _checked(flow, client, origin, check) if check else copy(client, origin, flow.count_out)
+    await together(outward, copy(origin, client, flow.count_in), until_first=True)
+
+
+async def _checked(flow: Flow, client: Wire, origin: Wire, check: Check) -> None:
+    reader, writer = Connection(ConnectionType.SERVER), Connection(ConnectionType.CLIENT)
+    message, context = bytearray(), b""
+    while data := await client.read(_FOREVER):
+        reader.receive_data(data)
+        for event in reader.events():
+            if isinstance(event, events.Message):
+                message += event.data.encode() if isinstance(event.data, str) else event.data
+                if len(message) > limits.WEBSOCKET_MESSAGE_BYTES:
+                    why = f"A WebSocket message is over {limits.WEBSOCKET_MESSAGE_BYTES >> 20} MiB."
+                    raise Refused.because(Reason.LIMIT_EXCEEDED, why)
+                if not event.message_finished:
+                    continue
+                payload = bytes(message)
+                message.clear()
+                text = isinstance(event, events.TextMessage)
+                event = events.TextMessage(payload.decode()) if text else events.BytesMessage(payload)
+            elif isinstance(event, events.CloseConnection):
+                payload = (event.reason or "").encode()
+            else:
+                assert isinstance(event, events.Ping | events.Pong)
+                payload = bytes(event.payload)
+            check(context + payload)
+            context = (context + payload[-_CONTEXT:])[-_CONTEXT:]
+            flow.count_out(len(payload))
+            origin.write(writer.send(event))
+            if isinstance(event, events.CloseConnection):
+                await client.read(limits.HEAD_SECONDS)  # while the origin's own Close comes back
+                return
+        await origin.drain()

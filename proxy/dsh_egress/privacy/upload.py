@@ -1,0 +1,58 @@
+"""Scans an upload as it streams, and lets go only of bytes that are known to hold no part of a secret."""
+
+import asyncio
+
+from dsh_egress import limits
+from dsh_egress.policy.verdict import Reason, Refused
+from dsh_egress.privacy.encoding import Decoder
+from dsh_egress.privacy.tripwire import Exempt, Tripwire
+
+_CODING_LAG = 256 * limits.KIB  # a decoder may say nothing until a block ends; zstd's are up to 128 KiB
+_CHANCE = 4  # nearly any text ends in a character or three that some secret starts with
+
+
+def secret_detected(source: str, place: str) -> Refused:
+    return Refused.because(Reason.SECRET_DETECTED, f"The {place} holds a secret from {source}.")
+
+
+class UploadScanner:
+    def __init__(self, tripwire: Tripwire, content_encoding: str, exempt: Exempt | None = None) -> None:
+        self._tripwire, self._exempt = tripwire, exempt
+        self._decoder = Decoder(content_encoding)
+        self._context = self._held = b""
+        self._allowance = limits.HELD_BODY_BYTES
+        self._started = False
+        self.holds_by_chance = False
+        """What is held back is too short to mean anything, and may go if the client pauses."""
+
+    async def feed(self, data: bytes, last: bool) -> bytes:
+        """Take the next bytes as sent, and return those that may now leave."""
+        self._allowance += limits.EXPANSION * len(data)
+        self._started = self._started or bool(data)
+        for piece in self._decoder.feed(data):
+            self._allowance -= len(piece)
+            if self._allowance < 0:
+                raise Refused.because(Reason.LIMIT_EXCEEDED, "The compressed body expands too far to be checked.")
+            text = self._context + piece
+            if source := self._tripwire.source_in(text, self._exempt):
+                raise secret_detected(source, "body")
+            self._context = text[-self._tripwire.reach :]
+            if self._decoder:
+                await asyncio.sleep(0)  # one chunk can expand a thousandfold: let other clients run
+        data = self._held + data
+        if last:
+            if self._started:
+                self._decoder.finish()
+            keep = 0
+        elif self._decoder:
+            keep = _CODING_LAG
+        else:
+            keep, characters = self._tripwire.unfinished(self._context)
+            self.holds_by_chance = keep > 0 and characters < _CHANCE
+        cut = max(0, len(data) - keep)
+        self._held = data[cut:]
+        return data[:cut]
+
+    def release(self) -> bytes:
+        held, self._held, self.holds_by_chance = self._held, b"", False
+        return held
