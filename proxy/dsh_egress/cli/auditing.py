@@ -1,0 +1,67 @@
+"""`log` and `report`."""
+
+import contextlib
+import json
+import sys
+from argparse import Namespace
+from collections.abc import Iterator
+from datetime import datetime
+from pathlib import Path
+
+import msgspec
+from rich.console import Console
+from rich.filesize import decimal
+
+from dsh_egress.audit.reader import Reader
+from dsh_egress.audit.record import Record
+from dsh_egress.messages import UserError, printable
+from dsh_egress.settings import Settings
+
+_COLOURS = {"allow": "32", "deny": "1;31", "error": "33", "report": "33", "quiet": "2"}
+
+
+def log(arguments: Namespace, settings: Settings) -> int:
+    console = Console()
+    coloured = console.is_terminal and not console.no_color
+    for record in Reader(settings.audit_path).records(follow=arguments.follow):
+        if not arguments.denied or (record.reason and record.verdict != "error"):
+            text = json.dumps(msgspec.structs.asdict(record)) if arguments.json else "\n".join(_lines(record, coloured))
+            print(text, flush=arguments.follow)
+    return 0
+
+
+def _lines(record: Record, coloured: bool) -> Iterator[str]:
+    def paint(style: str, text: str) -> str:
+        return f"\x1b[{_COLOURS.get(style, '0')}m{printable(text)}\x1b[0m" if coloured else printable(text)
+
+    moment = record.time
+    with contextlib.suppress(ValueError, OverflowError):
+        moment = f"{datetime.fromisoformat(moment).astimezone():%m-%d %H:%M:%S}"
+    word = "report" if record.verdict == "allow" and record.reason else record.verdict
+    sizes = [f"{name} {decimal(size)}" for name, size in (("sent", record.bytes_out), ("got", record.bytes_in)) if size]
+    details = ", ".join([*sizes, f"{record.duration_ms:.0f} ms", *["aborted"] * record.aborted])
+    request = printable(f"{record.status or '---'} {record.method or '?'} {record.destination}{record.path or ''}")
+    yield f"{paint('quiet', moment)} {paint(word, f'{word:<6}')} {request}  {paint('quiet', details)}"
+    indent = " " * 22
+    if record.reason:
+        yield indent + paint(word, record.reason) + printable(f": {record.message or ''}")
+    if record.remedy:
+        yield indent + printable(f"to allow it: {record.remedy}")
+    if record.removed:
+        yield indent + paint("quiet", "removed " + ", ".join(record.removed))
+
+
+def report(arguments: Namespace, settings: Settings) -> int:
+    from rich.progress import Progress
+
+    from dsh_egress.audit.report import render
+
+    reader, output = Reader(settings.audit_path), Path(arguments.output)
+    if output.exists() and any(map(output.samefile, reader.files)):
+        raise UserError(f"{output} is the audit log itself: choose another --output")
+    with Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as progress:
+        task = progress.add_task("reading", total=sum(file.stat().st_size for file in reader.files))
+        page = render(reader.records(lambda size: progress.advance(task, size)))
+    output.write_text(page, "utf-8")
+    print(printable(f"wrote {output}"))
+    return 0

@@ -1,0 +1,80 @@
+"""`check` and `doctor`."""
+
+import json
+import os
+from argparse import Namespace
+from dataclasses import replace
+from ipaddress import ip_address
+
+from dsh_egress import dsh
+from dsh_egress.destination.addresses import own_addresses
+from dsh_egress.destination.host import Malformed
+from dsh_egress.destination.url import parse_url
+from dsh_egress.messages import UserError, printable
+from dsh_egress.policy.explain import Explanation, assuming, explain_url, live_lookup, situation_of
+from dsh_egress.policy.sources import Sources
+from dsh_egress.settings import Settings
+
+
+def check(arguments: Namespace, settings: Settings) -> int:
+    try:
+        assumed = tuple(map(ip_address, arguments.resolves_to))
+    except ValueError as error:
+        raise UserError(f"--resolves-to: {error}") from None
+    policy = Sources(settings).policy
+    situation = situation_of(dsh.read_setup(os.environ), settings.fake_ip)
+    if not assumed:
+        situation = replace(situation, own_addresses=own_addresses())
+    lookup = assuming(assumed) if assumed else live_lookup(settings)
+    allowed = True
+    for url in arguments.urls:
+        explanation = explain_url(policy, url, arguments.method.upper(), situation, lookup)
+        allowed &= explanation.verdict.allowed
+        print(_as_json(explanation) if arguments.json else "\n".join(map(printable, _as_text(url, explanation))))
+    return 0 if allowed else 1
+
+
+def _as_json(explanation: Explanation) -> str:
+    verdict, url = explanation.verdict, explanation.url
+    fields = {
+        "verdict": verdict.word,
+        "reason": verdict.reason,
+        "host": url and url.host.text,
+        "port": url and url.port,
+        "rule": verdict.rule,
+        "layer": verdict.layer,
+        "addresses": list(map(str, explanation.addresses)),
+        "message": verdict.why or None,
+        "remedy": verdict.remedy or None,
+    }
+    return json.dumps(fields)
+
+
+def _as_text(url: str, explanation: Explanation) -> list[str]:
+    verdict = explanation.verdict
+    reason = f"{verdict.reason}{', passed by mode: report' * verdict.allowed}: {verdict.why}" if verdict.reason else ""
+    details = {
+        "reason": reason,
+        "rule": verdict.rule,
+        "layer": verdict.layer,
+        "address": ", ".join(map(str, explanation.addresses)),
+        "to allow": verdict.remedy,
+    }
+    return [
+        f"{verdict.word}  {url}",
+        *(f"  {name + ':':<10}{text}" for name, text in details.items() if text),
+    ]
+
+
+def doctor(arguments: Namespace, settings: Settings) -> int:
+    from dsh_egress.launch.doctor import Grade, examine
+
+    try:
+        urls = [parse_url(url if "://" in url else f"https://{url}") for url in arguments.urls]
+    except Malformed as error:
+        raise UserError(str(error)) from None
+    healthy = True
+    for grade, text in examine(settings, urls):
+        healthy &= grade is not Grade.FIX
+        print(f"{grade:<6}" + "\n      ".join(map(printable, text.split("\n"))), flush=True)
+    return 0 if healthy else 1

@@ -1,0 +1,36 @@
+"""`allow` and `deny`."""
+
+import errno
+from argparse import Namespace
+
+from dsh_egress.messages import UserError, printable, say
+from dsh_egress.policy.edit import add_rule, rule_for, still_refused
+from dsh_egress.policy.sources import Sources
+from dsh_egress.settings import Settings, user_policy_path
+
+
+def allow(arguments: Namespace, settings: Settings) -> int:
+    text = rule_for("allow", arguments.host, arguments.private, arguments.no_inspect)
+    _add("allow", text)
+    if why := still_refused(Sources(settings, tell=lambda _: None).policy, text):
+        say(why)
+        return 1
+    return 0
+
+
+def deny(arguments: Namespace, _: Settings) -> int:
+    _add("deny", rule_for("deny", arguments.host))
+    return 0
+
+
+def _add(key: str, text: str) -> None:
+    path = user_policy_path()
+    try:
+        added = add_rule(path, key, text)
+    except OSError as error:
+        if error.errno != errno.EROFS:
+            raise
+        raise UserError(
+            f"{path} is read-only here. Inside `run` it always is: the user must run this outside."
+        ) from None
+    print(printable(f"{'added to' if added else 'already under'} `{key}` in {path}: {text}"))

@@ -1,0 +1,30 @@
+"""The `dsh-egress` command."""
+
+import gc
+import importlib
+import os
+import sys
+from typing import NoReturn
+
+from dsh_egress.messages import UserError, explain, say
+
+
+def main() -> NoReturn:
+    if sys.platform == "win32":
+        sys.exit("dsh-egress: Windows is not supported. Install it, and DSH, inside WSL2.")
+    gc.disable()  # start-up makes many objects and no garbage; whatever runs for long enables it again
+    try:
+        from dsh_egress.cli.parser import parse
+
+        arguments, settings = parse(sys.argv[1:])
+        module, function = arguments.handler.split(".")
+        status = getattr(importlib.import_module(f"dsh_egress.cli.{module}"), function)(arguments, settings)
+        sys.stdout.flush()
+    except BrokenPipeError:
+        status = 141  # as if by SIGPIPE: `| head` has seen enough
+    except KeyboardInterrupt:
+        status = 130
+    except (UserError, OSError) as error:
+        say(explain(error))
+        status = 2
+    os._exit(status)

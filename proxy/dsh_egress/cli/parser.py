@@ -1,0 +1,136 @@
+"""Commands and flags. A flag that is also a setting takes its name and help from `Settings`."""
+
+import argparse
+from typing import Any, get_origin
+
+from dsh_egress import __version__
+from dsh_egress.settings import Settings, flag_of, load_settings
+
+_POLICY = ["policy", "policy_key", "state_dir"]
+_NETWORK = ["dns", "fake_ip", "parent_proxy", "parent_resolves", "trust"]
+_PROXY = [*_POLICY, "policy_poll", "audit_log", "audit_max_bytes", *_NETWORK]
+_SERVE = [
+    "listen",
+    "admin_listen",
+    "allow_client",
+    "clients_file",
+    "ca_cert",
+    "ca_key",
+    "workers",
+    "drain_seconds",
+]
+_LOG = ["audit_log", "state_dir"]
+_EXAMPLES = """\
+examples:
+  dsh-egress run -- dsh web
+  dsh-egress run --policy strict -- dsh --profile headless "fix the tests"
+  dsh-egress check https://wiki.corp.example/
+  dsh-egress allow wiki.corp.example --private
+
+Each setting is also a variable: --audit-log is DSH_EGRESS_AUDIT_LOG. Separate repeated values with commas.
+"""
+
+
+def parse(argv: list[str]) -> tuple[argparse.Namespace, Settings]:
+    parser = argparse.ArgumentParser(
+        prog="dsh-egress",
+        description="Controls what DeepSeek Harness can reach, and what it can send.",
+        epilog=_EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=f"dsh-egress {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+
+    run = _command(
+        commands,
+        "run",
+        "running.run",
+        "run a command behind a private proxy, confined",
+        ["no_confine", "publish", "share_socket", *_PROXY],
+    )
+    run.add_argument("argv", nargs=argparse.REMAINDER, metavar="-- CMD", help="the command and its arguments")
+    run.usage = "%(prog)s [options] -- CMD [ARG ...]"
+    _command(commands, "serve", "running.serve", "run a long-lived proxy", [*_SERVE, *_PROXY])
+    _command(
+        commands,
+        "env",
+        "running.env",
+        "print the exports that point a shell at `serve`",
+        ["listen", *_POLICY],
+    )
+
+    check = _command(
+        commands,
+        "check",
+        "checking.check",
+        "explain the verdict on URLs (exit 1 if any is denied)",
+        [*_POLICY, *_NETWORK],
+    )
+    check.add_argument("urls", nargs="+", metavar="URL")
+    check.add_argument("--method", default="GET", metavar="M", help="the HTTP method (default GET)")
+    check.add_argument(
+        "--resolves-to",
+        action="append",
+        default=[],
+        metavar="IP",
+        help="assume this address, and open no socket",
+    )
+    check.add_argument("--json", action="store_true", help="print one JSON line for each URL")
+    doctor = _command(
+        commands,
+        "doctor",
+        "checking.doctor",
+        "try the set-up on this machine and say what to fix",
+        [*_POLICY, *_NETWORK],
+    )
+    doctor.add_argument("urls", nargs="*", metavar="URL", help="destinations to connect to (default: the model API)")
+
+    allow = _command(commands, "allow", "editing.allow", "add an allow rule to your policy", _POLICY)
+    allow.add_argument("host", metavar="HOST[:PORT]")
+    allow.add_argument("--private", action="store_true", help="let it have a private address")
+    allow.add_argument(
+        "--no-inspect", action="store_true", help="relay it as an opaque tunnel (SSH, gRPC, a pinned CA)"
+    )
+    _command(commands, "deny", "editing.deny", "add a deny rule to your policy", []).add_argument(
+        "host", metavar="HOST"
+    )
+
+    policy = commands.add_parser("policy", help="validate, show, test, sign or suggest a policy")
+    tools = policy.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    validate = _command(
+        tools, "validate", "policies.validate", "report every error, and rules that can never apply", []
+    )
+    validate.add_argument("files", nargs="+", metavar="FILE")
+    _command(tools, "show", "policies.show", "print the effective policy, and where each part comes from", _POLICY)
+    test = _command(tools, "test", "policies.test", "run a file's tests with no network (exit 1 on a failure)", [])
+    test.add_argument("files", nargs="+", metavar="FILE")
+    test.add_argument(
+        "--audit-log", dest="past", metavar="F", help="also list the past requests whose verdict would change"
+    )
+    sign = _command(tools, "sign", "policies.sign", "write FILE.sig, if the file's tests pass", [])
+    sign.add_argument("file", metavar="FILE")
+    sign.add_argument("--key", required=True, metavar="PEM", help="an ECDSA P-256 private key")
+    _command(tools, "suggest", "policies.suggest", "turn an audit log from `mode: report` into an allow list", _LOG)
+
+    log = _command(commands, "log", "auditing.log", "read the audit log", _LOG)
+    log.add_argument("-f", "--follow", action="store_true", help="wait for new records")
+    log.add_argument("--denied", action="store_true", help="only what was refused, or would be in report mode")
+    log.add_argument("--json", action="store_true", help="print the records as JSON lines")
+    report = _command(commands, "report", "auditing.report", "write the audit log as one HTML page", _LOG)
+    report.add_argument("-o", "--output", required=True, metavar="FILE.html")
+
+    arguments = parser.parse_args(argv or ["--help"])
+    return arguments, load_settings({k: v for k, v in vars(arguments).items() if k in Settings.model_fields})
+
+
+def _command(commands: Any, name: str, handler: str, summary: str, settings: list[str]) -> argparse.ArgumentParser:
+    parser: argparse.ArgumentParser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+    parser.set_defaults(handler=handler)
+    group = parser.add_argument_group("settings (also DSH_EGRESS_* variables)")
+    for setting in settings:
+        field = Settings.model_fields[setting]
+        how: dict[str, Any] = {"action": "store_true"} if field.annotation is bool else {"metavar": field.title}
+        if get_origin(field.annotation) is list:
+            how["action"] = "append"
+        group.add_argument(flag_of(setting), default=argparse.SUPPRESS, help=field.description, **how)
+    return parser

@@ -1,0 +1,78 @@
+"""`policy validate`, `show`, `test`, `sign` and `suggest`."""
+
+import time
+from argparse import Namespace
+from pathlib import Path
+
+from dsh_egress.audit.reader import Reader
+from dsh_egress.files import write_atomically
+from dsh_egress.messages import UserError, printable, say
+from dsh_egress.policy import lint, trial
+from dsh_egress.policy.file import PolicyFile, parse_policy, read_bytes, read_policy
+from dsh_egress.policy.show import show as show_policy
+from dsh_egress.policy.sources import Sources
+from dsh_egress.policy.suggest import suggest as suggest_policy
+from dsh_egress.settings import Settings
+
+
+def validate(arguments: Namespace, _: Settings) -> int:
+    status = 0
+    for name in arguments.files:
+        try:
+            file = read_policy(name)
+        except UserError as error:
+            say(str(error))
+            status = 2
+            continue
+        for warning in lint.warnings(file):
+            print(printable(f"warning: {warning}"))
+        print(printable(f"{name}: valid"))
+    return status
+
+
+def show(_: Namespace, settings: Settings) -> int:
+    print("\n".join(map(printable, show_policy(Sources(settings, tell=say).policy))))
+    return 0
+
+
+def test(arguments: Namespace, _: Settings) -> int:
+    passed = True
+    for file in map(read_policy, arguments.files):
+        passed &= _run_tests(file)
+        if arguments.past:
+            changes = trial.changes(file, Reader(Path(arguments.past)).records())
+            print(printable(f"{file.name}: the verdict would change for {changes.total()} past request(s)"))
+            for text, count in changes.most_common():
+                print(printable(f"{count:>7}x {text}"))
+    return 0 if passed else 1
+
+
+def sign(arguments: Namespace, _: Settings) -> int:
+    from dsh_egress.policy import signing
+
+    data = read_bytes(Path(arguments.file))
+    file = parse_policy(data, arguments.file)
+    revision = signing.check_signable(file)
+    if file.document.expires and file.document.expires.timestamp() <= time.time():
+        raise UserError(f"{file.where('expires')}: this date has passed, so the policy would refuse all traffic")
+    if not _run_tests(file):
+        say("not signed, because tests failed")
+        return 1
+    write_atomically(Path(f"{arguments.file}.sig"), signing.sign(data, Path(arguments.key)), 0o644)
+    print(printable(f"signed revision {revision}: {arguments.file}.sig"))
+    return 0
+
+
+def suggest(_: Namespace, settings: Settings) -> int:
+    print(suggest_policy(Reader(settings.audit_path).records()))
+    return 0
+
+
+def _run_tests(file: PolicyFile) -> bool:
+    outcomes = list(trial.run_tests(file))
+    for outcome in outcomes:
+        if outcome.text:
+            print(printable(f"{'note' if outcome.passed else 'FAIL'}: {outcome.text}"))
+    failed = sum(not outcome.passed for outcome in outcomes)
+    print(printable(f"{file.name}: {len(outcomes) - failed} of {len(outcomes)} tests passed"))
+    return not failed

@@ -1,0 +1,31 @@
+"""`run`, `serve` and `env`."""
+
+import shlex
+from argparse import Namespace
+
+from dsh_egress.messages import UserError, say
+from dsh_egress.settings import Settings
+
+
+def run(arguments: Namespace, settings: Settings) -> int:
+    from dsh_egress.launch.run import run
+
+    argv = arguments.argv[1:] if arguments.argv[:1] == ["--"] else arguments.argv
+    if not argv:
+        raise UserError("name the command to run, as in: dsh-egress run -- dsh web")
+    return run(settings, argv)
+
+
+def serve(_: Namespace, settings: Settings) -> int:
+    from dsh_egress.engine.server import serve
+
+    return serve(settings)
+
+
+def env(_: Namespace, settings: Settings) -> int:
+    from dsh_egress.launch.shell import exports
+
+    for name, value in exports(settings).items():
+        print(f"export {name}={shlex.quote(value)}")
+    say("variables alone are the weak form: DSH's telemetry exporter ignores them. `run` leaves no way round.")
+    return 0

@@ -1,0 +1,1 @@
+"""`run`: the command's environment and its confinement."""

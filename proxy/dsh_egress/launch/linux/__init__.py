@@ -1,0 +1,1 @@
+"""Confinement on Linux: namespaces, with no root and no helper program."""

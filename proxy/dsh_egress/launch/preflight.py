@@ -1,0 +1,89 @@
+"""What `run` settles, or warns of, before it starts anything."""
+
+import contextlib
+import importlib.util
+import os
+import sys
+import sysconfig
+from pathlib import Path
+
+from dsh_egress import dsh
+from dsh_egress.destination.addresses import known_addresses
+from dsh_egress.engine.parts import Parts
+from dsh_egress.messages import UserError, say
+from dsh_egress.policy.explain import explain_url, live_lookup, situation_of
+from dsh_egress.policy.layers import Policy, Role
+from dsh_egress.policy.sources import ORGANISATION_POLICY, require_permit
+from dsh_egress.policy.verdict import FAILURES
+from dsh_egress.settings import Settings, user_policy_path
+
+
+def check_settings(policy: Policy, settings: Settings) -> None:
+    for layer in policy.layers:
+        if layer.file.document.launch.require_confinement:
+            if settings.no_confine:
+                raise UserError(f"{layer.file.where('launch', 'require_confinement')} forbids --no-confine")
+            if settings.share_socket:
+                require_permit(policy, "share_socket")
+
+
+def version_lists(policy: Policy) -> dict[str, tuple[str, ...]]:
+    lists = {x.file.where("launch", "dsh_versions"): x.file.document.launch.dsh_versions for x in policy.layers}
+    return {where: versions for where, versions in lists.items() if versions is not None}
+
+
+def warn_of_model_access(parts: Parts) -> None:
+    setup, policy = parts.setup, parts.sources.policy
+    if url := setup.base_url:
+        situation = situation_of(setup, parts.settings.fake_ip)
+        verdict = explain_url(policy, url, "CONNECT", situation, live_lookup(parts.settings)).verdict
+        if not verdict.allowed and verdict.reason not in FAILURES:
+            advice = f"To allow it, run: {verdict.remedy}" if verdict.remedy else f"The rule is {verdict.rule}."
+            say(f"DEEPSEEK_BASE_URL will be refused. {verdict.why} {advice}")
+    keys = [credential for credential in parts.vault.credentials if credential.variable == dsh.KEY_VARIABLE]
+    users = [*setup.deepseek, *(url for url, name in setup.providers.items() if name == dsh.KEY_VARIABLE)]
+    for url in users if keys else []:
+        name = url.host.authority(url.port)
+        if not url.tls and not known_addresses(url.host):
+            say(f"{dsh.KEY_VARIABLE} is never sent in the clear, so http://{name} gets a placeholder; use https")
+        elif not any(key.belongs_to(url) for key in keys):
+            say(f"{name} gets a placeholder for {dsh.KEY_VARIABLE}; name it in DEEPSEEK_BASE_URL or `credentials`")
+
+
+def protected_directories(settings: Settings) -> list[Path]:
+    """Created if absent, since only what exists can be made read-only."""
+    directories = [ORGANISATION_POLICY.parent, user_policy_path().parent, settings.state_dir.absolute()]
+    for directory in directories:
+        with contextlib.suppress(OSError):  # then the command cannot create it either
+            directory.mkdir(0o755, parents=True, exist_ok=True)
+    return directories
+
+
+def beyond_the_user() -> list[Path]:
+    """Without confinement, the one directory whose policy the command cannot write."""
+    return [] if os.geteuid() == 0 else [ORGANISATION_POLICY.parent]
+
+
+def protected_files(parts: Parts) -> list[Path]:
+    """A project's policy is left out: it only tightens, it is read once, and git must be able to write it."""
+    policies = [slot.path for slot in parts.sources.slots if slot.path and slot.role is not Role.PROJECT]
+    named = [*policies, parts.settings.audit_path, *parts.settings.policy_key, *parts.settings.trust]
+    return [path.absolute() for path in named if os.path.isfile(path) and not path.is_relative_to("/dev")]
+
+
+def protect_own_code() -> list[Path]:
+    """The proxy imports after the command has started, so it may import only from where the command cannot write."""
+    package = Path(__file__).parent.parent
+    mitmproxy = importlib.util.find_spec("mitmproxy")
+    libraries = {
+        Path(module.__file__ or "").parent.parent for module in map(sys.modules.get, ("yaml", "pydantic")) if module
+    }
+    libraries |= {
+        Path(sysconfig.get_path("stdlib")),
+        Path(mitmproxy.origin or "").parent.parent if mitmproxy else package,
+    }
+    libraries.add(Path(sysconfig.get_config_var("DESTSHARED") or package))
+    sys.path[:] = [
+        entry for entry in sys.path if os.path.isdir(entry) and any(map(Path(entry).is_relative_to, libraries))
+    ]
+    return [path for path in sorted({package, *libraries}) if path.exists()]
