@@ -1,0 +1,7 @@
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources: [../common, gateway.yaml, network-policies.yaml, example-job.yaml]
+# Point these at your registry.
+images:
+  - {name: dsh-egress, newTag: 0.1.0}
+  - {name: dsh, newTag: 0.1.0-rc.8}
