@@ -3,6 +3,7 @@
 import os
 import shutil
 import socket
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -27,8 +28,8 @@ def scratch():
     path = Path(tempfile.mkdtemp(prefix="dsh-egress-tests-", dir="/var/tmp"))  # DSH's sandbox hides /tmp
     path.chmod(0o755)
     yield path
-    shutil.rmtree(path, ignore_errors=True)
-    os.system(f"umount --lazy {path}/etc-layer && rm -rf {path}")
+    subprocess.run(["umount", "--lazy", path / "etc-layer"])
+    shutil.rmtree(path)
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -164,7 +165,7 @@ def shared_proxy(request, accounts):
 @pytest.fixture
 def proxy(shared_proxy):
     """The same policy behind each of the three ways to serve it. Its log starts empty."""
-    os.truncate(shared_proxy.state / "audit.jsonl", 0)
+    shared_proxy.forget_records()
     before = len(shared_proxy.output)
     yield shared_proxy
     complaints = [w for w in ("internal error", "Traceback", "never retrieved") if w in shared_proxy.output[before:]]

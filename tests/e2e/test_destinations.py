@@ -191,7 +191,13 @@ def test_origins_certificate_is_verified(proxy, origin, wrong):
 def test_redirect_to_a_refused_place_is_replaced(proxy, origin, dns, status):
     dns.zone["wiki.test"] = [net.PRIVATE]
     locations = [f"http://{net.PRIVATE}/", "https://wiki.test/", "https://bad.test/", "//localhost/", "//127.1:3080"]
-    locations += ["/\\127.0.0.1/", "///127.0.0.1/", "http://good.test\\@127.0.0.1/", "http:127.0.0.1", "file:///etc/passwd"]
+    locations += [
+        "/\\127.0.0.1/",
+        "///127.0.0.1/",
+        "http://good.test\\@127.0.0.1/",
+        "http:127.0.0.1",
+        "file:///etc/passwd",
+    ]
     for location in locations:
         origin.routes["/"] = redirect(location, status)
         reply = proxy.get("http://good.test/")

@@ -123,6 +123,8 @@ class Egress:
         """The only source of a Grant."""
         url, _ = flow.described()
         addresses = await self._resolve(url)
+        if self.resolver.own_addresses() != self.situation.own_addresses:
+            self.tick()
         self.judge(flow, addresses)
         parent = self._parent if self._parent and self._parent.carries(url.host, url.port, addresses) else None
         return Grant(url, addresses, parent)
@@ -160,6 +162,7 @@ class Egress:
         flow.policy = self.policy.digest
         flow.verdict = decide(self.policy, flow.request, self.situation)
         if not flow.verdict.allowed:
+            self.inspector.check_host(flow.request.host)  # the graver reason, and one that does not quote the name
             raise Refused(flow.verdict)
 
     async def _resolve(self, url: Url) -> tuple[Address, ...]:

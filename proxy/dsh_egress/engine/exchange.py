@@ -58,10 +58,10 @@ class Exchange:
         data = client.take()
         if client.done and not data:
             return data
-        if inspector.may_hold(flow):
-            data = data or await self._read(limits.HELD_STALL_SECONDS)
-            if inspector.must_hold(flow, data):
-                return await self._addon.request(flow, await self._hold(data))
+        if not data and inspector.must_hold(flow, data) is None:
+            data = await self._read(limits.HELD_STALL_SECONDS)
+        if inspector.must_hold(flow, data) is not False:
+            return await self._addon.request(flow, await self._hold(data))
         self._scanner = self._addon.request_stream(flow)
         return await self._scanner.feed(data, client.done) if self._scanner else data
 

@@ -66,14 +66,15 @@ class Inspector:
         coding = flow.headers.get(b"content-encoding", "")
         return UploadScanner(self._vault.tripwire, coding, self._exempt(flow.described()[0]))
 
-    def may_hold(self, flow: Flow) -> bool:
-        """Whether the head alone leaves it open that the body must be read whole."""
-        return self._may_be_otlp(flow) or self._may_clean(flow)
-
-    def must_hold(self, flow: Flow, start: Body) -> bool:
-        """A model request that does not say what it is counts as JSON if it could be."""
-        opaque = b"content-encoding" in flow.headers or not start.strip()
-        return self._may_be_otlp(flow) or (self._may_clean(flow) and (opaque or _is_json(flow, start)))
+    def must_hold(self, flow: Flow, start: Body) -> bool | None:
+        """Whether the body must be read whole, or None until more of it than white space has been seen."""
+        if self._may_be_otlp(flow):
+            return True
+        if not self._may_clean(flow):
+            return False
+        if b"content-encoding" in flow.headers or _is_json(flow, start):
+            return True
+        return False if start.strip() else None
 
     async def clean(self, flow: Flow, body: Body) -> Body:
         if len(body) <= _INLINE_BYTES and b"content-encoding" not in flow.headers:

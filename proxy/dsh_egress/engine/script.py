@@ -49,6 +49,7 @@ class EgressAddon:
         say(f"policy {parts.sources.policy.digest}; clients must trust {settings.state_dir / CERTIFICATE_FILE}")
 
     async def done(self) -> None:
+        await ctx.master.addons.get("proxyserver").servers.update([])
         await self.proxy.drain(self._drain_seconds)
 
     async def take_over(self, handler: server.ConnectionHandler) -> None:

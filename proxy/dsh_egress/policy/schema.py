@@ -3,6 +3,7 @@
 A key that the file omits is None, because a base and a tightening layer read omission differently.
 """
 
+import json
 import re
 from collections.abc import Callable
 from datetime import UTC, datetime
@@ -183,3 +184,9 @@ class Document(Section):
         frozenset(), description="In the organisation's policy: the loosening settings that users may give."
     )
     tests: tuple[Test, ...] = ()
+
+
+def json_schema() -> str:
+    return json.dumps(
+        {"$schema": "https://json-schema.org/draft/2020-12/schema"} | Document.model_json_schema(), indent=2
+    )

@@ -8,6 +8,8 @@ import signal
 import socket
 import subprocess
 import sys
+import time
+from datetime import UTC, datetime
 from pathlib import Path
 
 from tests.e2e.lab.client import Client, eventually
@@ -15,7 +17,7 @@ from tests.e2e.lab.client import Client, eventually
 REPOSITORY = Path(__file__).parents[3]
 BIN = Path(sys.executable).parent
 TOOLS = Path(os.environ.get("DSH_EGRESS_TEST_TOOLS", REPOSITORY / ".tools"))
-PATH = f"{BIN}:{TOOLS}/dsh/node_modules/.bin:{TOOLS}/node24/bin:/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin"
+PATH = f"{BIN}:{TOOLS}/dsh/node_modules/.bin:{TOOLS}/node24/bin:{TOOLS}/cluster/bin:{TOOLS}/rust/bin:/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin"
 ORDINARY_UID = 4242
 ORGANISATION = Path("/etc/dsh-egress/policy.yaml")
 
@@ -57,7 +59,7 @@ class Account:
         self._processes.append(subprocess.Popen(list(map(str, argv)), env=self.env | (env or {}), **options))
         return self._processes[-1]
 
-    def call(self, *argv, input=None, timeout=150, **options):
+    def call(self, *argv, input=None, timeout=90, **options):
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "stdin": subprocess.PIPE, "text": True}
         process = self.spawn(*argv, **pipes | options)
         out, err = process.communicate(input, timeout)
@@ -103,7 +105,7 @@ class Served(Client):
 
     def __init__(self, account, flags, through, env, state, prefix, script):
         super().__init__(free_port(), state / "ca.pem")
-        self.state, self.web_port = state, free_port()
+        self.state, self.web_port, self._since = state, free_port(), ""
         self._output = account.home / f"output-{self.port}"
         argv = [*account.program, "serve", "--listen", f"127.0.0.1:{self.port}"]
         if through != "serve":
@@ -122,8 +124,16 @@ class Served(Client):
 
     def records(self, at_least=0):
         """A record follows its response, so a test says how many it awaits."""
-        eventually(lambda: len(read_records(self.state / "audit.jsonl")) >= at_least)
-        return read_records(self.state / "audit.jsonl")
+
+        def recent():
+            return [r for r in read_records(self.state / "audit.jsonl") if r["time"] > self._since]
+
+        eventually(lambda: len(recent()) >= at_least)
+        return recent()
+
+    def forget_records(self):
+        self._since = datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
+        time.sleep(0.002)
 
     def memory(self, key="VmHWM"):
         """In MiB."""

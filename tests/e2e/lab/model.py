@@ -13,7 +13,10 @@ def scripted_model(commands):
             delta, finish = {"content": "A title"}, "stop"
         elif turn < len(commands):
             call = {"name": "bash", "arguments": json.dumps({"command": commands[turn], "description": "step"})}
-            delta, finish = {"tool_calls": [{"index": 0, "id": f"c{turn}", "type": "function", "function": call}]}, "tool_calls"
+            delta, finish = (
+                {"tool_calls": [{"index": 0, "id": f"c{turn}", "type": "function", "function": call}]},
+                "tool_calls",
+            )
         else:
             delta, finish = {"content": ANSWER}, "stop"
         handler.start_events()

@@ -37,7 +37,9 @@ class Handler(BaseHTTPRequestHandler):
         self.seen = Received(self.command, self.path, self.headers, address, name, self.client_address[1])
         origin.requests.append(self.seen)
         path = self.path.partition("?")[0]
-        route = origin.routes.get(path) or next((r for p, r in origin.routes.items() if p.endswith("*") and path.startswith(p[:-1])), None)
+        route = origin.routes.get(path) or next(
+            (r for p, r in origin.routes.items() if p.endswith("*") and path.startswith(p[:-1])), None
+        )
         if not getattr(route, "reads_body", False):
             for piece in self.pieces():
                 self.seen.body += piece

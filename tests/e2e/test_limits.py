@@ -1,0 +1,217 @@
+"""Under load and faults: bounded memory, clear refusals, and other clients still served."""
+
+import asyncio
+import contextlib
+import gzip
+import resource
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import brotli
+import pytest
+import zstandard
+
+from tests.e2e.lab import network as net
+from tests.e2e.lab import streams
+from tests.e2e.lab.client import ask, eventually, read_reply, read_to_end, start_reply
+from tests.e2e.lab.origin import reads_body, server_context
+
+MIB = 1 << 20
+MODEL = "https://api.deepseek.com/chat/completions"
+JSON = {"Content-Type": "application/json"}
+SHORT_DEADLINES = """
+from dsh_egress import limits
+limits.HEAD_SECONDS = limits.IDLE_SECONDS = limits.STALL_SECONDS = limits.HELD_STALL_SECONDS = 1
+limits.DNS_SECONDS = limits.CONNECT_SECONDS = limits.SILENT_SECONDS = 1
+limits.SPARE_WARM_SECONDS = 0.5
+"""
+
+
+@pytest.fixture
+def armed(root):
+    root.policy("secrets: {variables: [TOKEN]}\nallow: [good.test:9443, {host: opaque.test, inspect: false}]")
+    return root.serve(env={"TOKEN": "a1b2c3d4e5f6g7h8i9j0"})
+
+
+@pytest.fixture
+def impatient(root):
+    root.write("deadlines/sitecustomize.py", SHORT_DEADLINES)
+    return root.serve(env={"PYTHONPATH": str(root.home / "deadlines")})
+
+
+def two_gib(handler):
+    handler.start(200, {"Content-Length": 2048 * MIB})
+    for _ in range(2048):
+        handler.wfile.write(bytes(MIB))
+
+
+def test_huge_download_and_upload_keep_memory_flat(armed, origin):
+    origin.routes["/down"] = two_gib
+    origin.routes["/up"] = reads_body(lambda handler: handler.reply(b"%d" % sum(map(len, handler.pieces()))))
+    with armed.open("https://good.test/down") as sock, start_reply(sock) as response:
+        assert sum(map(len, iter(lambda: response.read(MIB), b""))) == 2048 * MIB
+    assert int(armed.post("https://good.test/up", (bytes(MIB) for _ in range(1024))).body) == 1024 * MIB
+    assert armed.memory() < 200
+
+
+@pytest.mark.parametrize("host", ["good.test", "opaque.test"])
+def test_stalled_reader_holds_the_origin_back(armed, origin, roots, host):
+    held_back = threading.Event()
+
+    def route(handler):
+        handler.connection.settimeout(1)
+        with contextlib.suppress(TimeoutError):
+            return two_gib(handler)
+        return held_back.set()
+
+    origin.routes["/down"] = route
+    with armed.tls(host, ca_file=roots if host == "opaque.test" else None) as sock:
+        sock.sendall(f"GET /down HTTP/1.1\r\nHost: {host}\r\n\r\n".encode())
+        assert held_back.wait(60)
+        assert (armed.get("https://good.test/").status, armed.memory() < 200) == (200, True)
+
+
+def test_two_thousand_streams_at_once(armed, network, world_ca):
+    async def main():
+        release, room, tls = asyncio.Event(), asyncio.Semaphore(50), streams.trusting(armed.ca_file)
+        begun = []
+
+        def on_first():
+            room.release()
+            begun.append(1)
+            if len(begun) == 2000:
+                release.set()
+
+        async def one():
+            await room.acquire()
+            return await streams.count_events(armed.port, "good.test:9443", tls, on_first)
+
+        async with await streams.serve_events(
+            network.listen(9443), server_context(world_ca, "good.test"), 10, 0, release
+        ):
+            return await asyncio.gather(*(one() for _ in range(2000)))
+
+    resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    assert asyncio.run(main()) == [10] * 2000
+    assert armed.memory() < 400
+
+
+@pytest.mark.parametrize("coding", ["gzip", "br", "zstd"])
+@pytest.mark.parametrize("url", [MODEL, "https://good.test/"])
+def test_decompression_bomb_is_refused(armed, origin, coding, url):
+    bombs = {
+        "gzip": lambda: gzip.compress(bytes(16 * MIB)) * 256,
+        "zstd": lambda: zstandard.compress(bytes(64 * MIB)) * 64,
+        "br": lambda: brotli.compress(bytes(600 * MIB), quality=1),
+    }
+    assert armed.post(url, bombs[coding](), JSON | {"Content-Encoding": coding}).reason == "limit_exceeded"
+    assert (any(seen.complete for seen in origin.requests), armed.memory() < 500) == (False, True)
+
+
+def test_many_huge_model_requests_are_refused_while_small_ones_pass(armed, origin):
+    assert armed.get(MODEL, JSON | {"Content-Length": 257 * MIB}, "POST").reason == "limit_exceeded"
+    with contextlib.ExitStack() as stack:
+        socks = [stack.enter_context(armed.open(MODEL, "POST", JSON | {"Content-Length": 160 * MIB})) for _ in range(8)]
+        for sock in socks:
+            sock.sendall(b'{"a":"')
+        assert [r["reason"] for r in armed.records(6)] == ["limit_exceeded"] * 6
+        assert armed.post(MODEL, b"{}", JSON).status == 200
+    armed.records(10)
+    assert armed.post(MODEL, b'{"a":"%s"}' % (b"x" * 100 * MIB), JSON).status == 200
+
+
+@pytest.mark.parametrize(
+    "start",
+    [
+        b"GET http://good.test/ HTTP/1.1\r\nX: ",
+        b"POST http://api.deepseek.com:443/ HTTP/1.1\r\nHost: api.deepseek.com\r\nContent-Length: 9\r\n\r\n{",
+    ],
+)
+def test_slow_client_is_refused(impatient, origin, start):
+    with impatient.connect() as sock:
+        sock.sendall(start)
+        assert read_reply(sock).reason == "limit_exceeded"
+    assert origin.connections == []
+
+
+def test_silent_clients_and_unused_connects_are_closed(impatient):
+    socks = [impatient.connect(), impatient.tunnel("good.test:443"), impatient.tls(), impatient.tunnel("db.test:3306")]
+    assert [read_to_end(sock) for sock in socks] == [b""] * 4
+    assert [r["remedy"] for r in impatient.records(1)] == ["dsh-egress allow db.test:3306 --no-inspect"]
+
+
+def test_hanging_name_server_or_origin_ends_in_a_clear_failure(impatient, origin, dns):
+    dns.zone |= {"silent.test": "silence", "dead.test": [net.DEAD]}
+    origin.routes["/hang"] = lambda handler: handler.rfile.read(1)
+    with ThreadPoolExecutor() as pool:
+        replies = pool.map(
+            impatient.get,
+            ["https://silent.test/", "https://dead.test/", "https://good.test/hang", "https://good.test/"],
+        )
+    assert [(r.status, r.reason) for r in replies] == [
+        (502, "dns_failed"),
+        (504, "connect_failed"),
+        (504, "connect_failed"),
+        (200, None),
+    ]
+
+
+def test_short_of_descriptors_idle_clients_make_room_and_the_excess_is_refused(root, origin):
+    proxy = root.serve(prefix=["prlimit", "--nofile=128:128"])
+    origin.routes["/hold"] = lambda handler: (handler.start_events(), handler.rfile.read(1))
+    with contextlib.ExitStack() as stack:
+        for _ in range(300):
+            stack.enter_context(proxy.connect())
+        eventually(lambda: proxy.descriptors() < 100)
+        assert proxy.get("https://good.test/").status == 200
+        statuses = [start_reply(stack.enter_context(proxy.open("http://good.test/hold"))).status for _ in range(60)]
+        assert (set(statuses), statuses[0], statuses[-1]) == ({200, 451}, 200, 451)
+    eventually(lambda: proxy.get("http://good.test/").status == 200)
+    assert "limit_exceeded" in {r["reason"] for r in proxy.records()}
+
+
+def test_spare_is_made_only_for_a_model_api_in_use_and_serves_one_client(root, origin):
+    proxy = root.serve()
+    proxy.get("https://good.test/")
+    assert len(origin.connections) == 1
+    proxy.get(MODEL)
+    eventually(lambda: len(origin.open) == 2)
+    warm = {sock.getpeername()[1] for sock in origin.open}
+    for _ in range(5):
+        assert proxy.post(MODEL, b"{}").status == 200
+    used = [seen.connection for seen in origin.requests[2:]]
+    assert (used[0] in warm, len(set(used))) == (True, 5)
+
+
+def test_stale_spare_neither_fails_a_request_nor_sends_it_twice(root, origin):
+    proxy = root.serve()
+    for number in range(30):
+        assert proxy.post(MODEL, b"%d" % number).status == 200
+        with proxy.tls("api.deepseek.com") as sock:
+            origin.hang_up()
+            assert ask(sock, "/", "api.deepseek.com", "POST", body=b"again").status == 200
+    assert len(origin.requests) == 60
+
+
+def test_post_that_the_origin_read_is_not_sent_again(root, origin):
+    proxy = root.serve()
+    proxy.get(MODEL)
+    eventually(lambda: len(origin.open) == 2)
+    origin.routes["/chat/completions"] = lambda handler: setattr(handler, "close_connection", True)
+    assert proxy.post(MODEL, b"{}").status == 502
+    assert [seen.method for seen in origin.requests] == ["GET", "POST"]
+
+
+def test_spares_end_with_the_policy_that_allowed_them(root, origin):
+    proxy = root.serve()
+    proxy.get(MODEL)
+    eventually(lambda: len(origin.open) == 2)
+    root.policy(f"deny: [{net.PUBLIC}]")
+    eventually(lambda: not origin.open)
+    assert (proxy.get(MODEL).reason, len(origin.requests)) == ("denied_by_rule", 1)
+
+
+def test_spares_end_when_the_host_is_no_longer_used(impatient, origin):
+    impatient.get(MODEL)
+    eventually(lambda: len(origin.open) == 2)
+    assert eventually(lambda: not origin.open)

@@ -1,0 +1,270 @@
+"""One policy for a whole organisation: layers, reloading, and signed distribution."""
+
+import hashlib
+import json
+import os
+import re
+import signal
+import time
+from datetime import UTC, datetime, timedelta
+
+import pytest
+
+from tests.e2e.lab import network as net
+from tests.e2e.lab.client import ask, eventually, read_to_end, start_reply
+from tests.e2e.lab.machine import REPOSITORY
+
+URL = "https://policy.test/policy.yaml"
+LOOSE = """version: 1
+mode: report
+unlisted: allow
+allow: [bad.test, {host: wiki.test, private: true}, {host: good.test, ports: [22], inspect: false}]
+privacy: {telemetry: allow, identity_headers: keep, collectors: [harness-telemetry.deepseeksvc.com]}
+"""
+
+
+def test_nothing_below_the_organisation_loosens_it(user, organisation, origin, dns):
+    organisation("deny: [bad.test]")
+    dns.zone["wiki.test"] = [net.PRIVATE]
+    for name in (user.user_policy, "work/.dsh-egress.yaml", "work/flag.yaml"):
+        user.write(name, LOOSE)
+    urls = "https://bad.test/ https://wiki.test/ http://good.test:22/ https://harness-telemetry.deepseeksvc.com/"
+    result = user.run(
+        f"curl -s -H 'x-deepseek-harness-user-id: 1' {urls} https://good.test/", env={"DSH_EGRESS_POLICY": "flag.yaml"}
+    )
+    assert [r["reason"] for r in user.records()] == [
+        "denied_by_rule",
+        "non_public_address",
+        "port_not_allowed",
+        "telemetry",
+        None,
+    ]
+    assert b"harness" not in origin.everything()
+    assert (result.stderr.count("can only tighten"), "dsh-egress allow" in result.stdout) == (3, False)
+    assert result.stdout.count("/etc/dsh-egress/policy.yaml") >= 3
+
+
+@pytest.mark.parametrize("flag", ["--no-confine", "--fake-ip", "--parent-resolves", "--share-socket=/run/x"])
+def test_organisation_can_forbid_loosening_settings(user, organisation, flag):
+    organisation("launch: {require_confinement: true}")
+    result = user.run("echo started", flag, "--parent-proxy=parent.test:3128")
+    assert (result.returncode, result.stdout, flag.partition("=")[0] in result.stderr) == (2, "", True)
+    organisation("launch: {require_confinement: true}\npermit: [fake_ip]")
+    assert user.ok("echo started", "--fake-ip") == "started\n"
+
+
+@pytest.mark.parametrize(
+    "fault", ["unreadable", "writable", "writable directory", "closed directory", "dangling", "owned", "empty"]
+)
+def test_untrustworthy_organisation_file_stops_the_start(user, organisation, fault):
+    path = organisation("")
+    {
+        "unreadable": lambda: path.chmod(0o600),
+        "writable": lambda: path.chmod(0o666),
+        "writable directory": lambda: path.parent.chmod(0o777),
+        "closed directory": lambda: path.parent.chmod(0o700),
+        "dangling": lambda: (path.unlink(), path.symlink_to("gone")),
+        "owned": lambda: os.chown(path, 4243, 0),
+        "empty": lambda: path.write_text(""),
+    }[fault]()
+    result = user.run("echo started")
+    assert (result.returncode, result.stdout, "/etc/dsh-egress" in result.stderr) == (2, "", True)
+
+
+@pytest.mark.parametrize("through", ["serve", "mitmdump"])
+@pytest.mark.parametrize("how", ["in place", "rename", "ConfigMap"])
+def test_change_applies_to_open_connections_and_spares_allowed_streams(root, origin, roots, how, through):
+    tunnel_rule = "allow: [{host: opaque.test, inspect: false}]"
+    root.write("map/one/policy.yaml", f"version: 1\n{tunnel_rule}")
+    root.write("map/two/policy.yaml", "version: 1\ndeny: [good.test]")
+    (root.home / "map/data").symlink_to("one")
+    path = root.home / "map/policy.yaml"
+    path.symlink_to("data/policy.yaml")
+    proxy = root.serve(through=through, env={"DSH_EGRESS_POLICY": str(path)})
+    origin.routes["/events"] = lambda h: (
+        h.start_events(),
+        eventually(lambda: "in force" in proxy.output),
+        h.chunk(b"on"),
+        h.chunk(b""),
+    )
+    with (
+        proxy.tls() as kept,
+        proxy.tls("opaque.test", ca_file=roots) as tunnel,
+        proxy.open("https://other.test/events") as stream,
+    ):
+        response = start_reply(stream)
+        assert ask(kept).status == 200
+        if how == "in place":
+            path.write_text("version: 1\ndeny: [good.test]")
+        elif how == "rename":
+            (root.home / "map/two/policy.yaml").rename(path)
+        else:
+            (root.home / "map/next").symlink_to("two")
+            (root.home / "map/next").rename(root.home / "map/data")
+        assert read_to_end(tunnel) == b""
+        assert (ask(kept).reason, response.read()) == ("denied_by_rule", b"on")
+
+
+def test_broken_or_deleted_policy_keeps_the_last_good_one(root):
+    path = root.policy("deny: [bad.test]")
+    proxy = root.serve()
+    for count, damage in enumerate((lambda: root.policy("deny: [*.x]"), lambda: path.write_text(""), path.unlink), 1):
+        damage()
+        eventually(lambda count=count: proxy.output.count("The last good policy stays in force") == count)
+        assert proxy.get("https://bad.test/").reason == "denied_by_rule"
+    root.policy("")
+    proxy.process.send_signal(signal.SIGHUP)
+    assert eventually(lambda: proxy.get("https://bad.test/").status == 200)
+
+
+class Publisher:
+    """A security team's keys and static file server."""
+
+    def __init__(self, account, origin):
+        self._account, self.files, self.unchanged = account, {}, 0
+        for name in ("old", "new", "stranger"):
+            self._shell(
+                f"openssl ecparam -name prime256v1 -genkey -noout -out {name}.key; openssl ec -in {name}.key -pubout -out {name}.pub"
+            )
+        origin.routes["/policy.yaml*"] = self._serve
+
+    def publish(self, revision, text, key="old", expires="2099-01-01"):
+        data = f"version: 1\nrevision: {revision}\nexpires: {expires}\n{text}\n".encode()
+        self._account.write("work/draft", data)
+        signature = self._shell(f"openssl dgst -sha256 -sign {key}.key draft | base64").encode()
+        self.files = {"/policy.yaml": data, "/policy.yaml.sig": signature}
+
+    def _shell(self, script):
+        return self._account.call("sh", "-ec", script).stdout
+
+    def _serve(self, handler):
+        body = self.files.get(handler.path)
+        tag = f'"{hashlib.sha256(body or b"").hexdigest()}"'
+        if body is None:
+            handler.reply(status=503)
+        elif handler.headers["If-None-Match"] == tag:
+            self.unchanged += 1
+            handler.start(304)
+        else:
+            handler.reply(body, headers={"ETag": tag})
+
+
+@pytest.fixture
+def publisher(root, origin):
+    return Publisher(root, origin)
+
+
+def test_rollout_to_three_proxies(root, publisher):
+    def start(number, *keys):
+        flags = [f"--policy={URL}", "--policy-poll=0.1", *(f"--policy-key={key}.pub" for key in keys)]
+        return root.serve(*flags, state=root.home / f"state{number}")
+
+    def all_say(text):
+        eventually(lambda: all(text in proxy.output for proxy in proxies))
+
+    def statuses(host):
+        return {proxy.get(f"https://{host}/").status for proxy in proxies}
+
+    def restart(*keys):
+        for proxy in proxies:
+            proxy.process.kill()
+        return [start(number, *keys) for number in range(3)]
+
+    publisher.publish(1, "mode: report\nunlisted: deny")
+    proxies = [start(number, "old", "new") for number in range(3)]
+    assert statuses("work.test") == {200}
+    eventually(lambda: publisher.unchanged)
+    proxies[0].records(1)
+    suggested = root.cli("policy", "suggest", f"--state-dir={proxies[0].state}").stdout.removeprefix("version: 1\n")
+
+    publisher.publish(2, suggested)
+    all_say("(revision 2)")
+    assert (statuses("work.test"), statuses("other.test")) == ({200}, {451})
+
+    publisher.files["/policy.yaml"] = publisher.files["/policy.yaml"].replace(b"deny", b"allow")
+    all_say("does not match any trusted key")
+    publisher.publish(2, "")
+    all_say("revision 2 was seen before with other contents")
+    publisher.publish(1, "")
+    all_say("revision 1 is lower than 2")
+    proxies = restart("old", "new")
+    all_say("revision 1 is lower than 2")
+    assert statuses("other.test") == {451}
+
+    publisher.publish(3, "deny: [three.test]", key="new")
+    all_say("(revision 3)")
+
+    publisher.files = {}
+    all_say("the server answered 503 for the policy. Keeping revision")
+    proxies = restart("new")
+    assert statuses("three.test") == {451}
+    publisher.publish(9, "", key="old")
+    all_say("does not match any trusted key")
+    assert statuses("three.test") == {451}
+
+    # Killed at different moments of taking up a large update, each comes back with one whole revision or the other.
+    publisher.publish(10, "deny:\n- three.test\n" + "".join(f"- h{n}.test\n" for n in range(20_000)), key="new")
+    for proxy in proxies:
+        time.sleep(0.3)
+        proxy.process.kill()
+    publisher.files = {}
+    for proxy in proxies:
+        [store] = proxy.state.glob("policies/*.json")
+        store.with_name(f".{store.name}.new").write_text('{"revision": 10, "pol')
+    proxies = restart("new")
+    assert statuses("three.test") == {451}
+    publisher.publish(11, "", key="new")
+    all_say("(revision 11)")
+    assert statuses("three.test") == {200}
+
+
+@pytest.mark.parametrize(
+    ("fault", "told"),
+    [
+        ("down", "no earlier good copy"),
+        ("hangs", "no answer within"),
+        ("stranger", "trusted key"),
+        ("no key", "--policy-key"),
+        ("no revision", "`revision`"),
+        ("http", "https://"),
+        ("store", "stored copy"),
+    ],
+)
+def test_nothing_starts_without_a_good_copy(root, publisher, origin, fault, told):
+    flags = [
+        f"--policy={URL.replace('https', 'http') if fault == 'http' else URL}",
+        *["--policy-key=old.pub"] * (fault != "no key"),
+    ]
+    publisher.publish("" if fault == "no revision" else 1, "", "stranger" if fault == "stranger" else "old")
+    if fault == "store":
+        root.ok("true", *flags)
+        [store] = root.state.glob("policies/*.json")
+        store.write_text(json.dumps(json.loads(store.read_text()) | {"policy": "dmVyc2lvbjogMQ=="}))
+    if fault in ("down", "store"):
+        publisher.files = {}
+    if fault == "hangs":
+        origin.routes["/policy.yaml*"] = lambda handler: handler.rfile.read(1)
+    result = root.run("echo started", *flags)
+    assert (result.returncode, result.stdout, told in result.stderr) == (2, "", True), result.stderr
+
+
+def test_expiry_is_warned_of_and_then_refuses_traffic(root, publisher):
+    publisher.publish(1, "", expires=(datetime.now(UTC) + timedelta(seconds=3)).isoformat())
+    proxy = root.serve(f"--policy={URL}", "--policy-key=old.pub", "--policy-poll=0.1")
+    assert re.search("expires on|expired on", proxy.output)
+    eventually(lambda: proxy.get("https://api.deepseek.com/").status == 451)
+    assert "The policy expired on" in proxy.get("https://good.test/").error["message"]
+    publisher.publish(2, "")
+    assert eventually(lambda: proxy.get("https://good.test/").status == 200)
+
+
+def test_commands_of_the_rollout_guide_work_as_printed(root, origin):
+    guide = (REPOSITORY / "docs/rollout.md").read_text().replace("policy.example.com", "policy.test")
+    (root.work / "policies").symlink_to(REPOSITORY / "policies")
+    origin.routes["/*"] = lambda h: h.reply((root.work / h.path[1:]).read_bytes() if "policy" in h.path else b"")
+    root.write("bin/sudo", '#!/bin/sh\nexec "$@"', 0o755)
+    script = "\n".join(re.findall(r"```sh\n(.*?)```", guide, re.DOTALL))
+    result = root.call("bash", "-ec", script, env={"PATH": f"{root.home}/bin:{root.env['PATH']}"})
+    assert result.returncode == 0, result.stdout + result.stderr
+    verdict = json.loads(root.cli("check", "--json", "https://other.test/").stdout)
+    assert (verdict["verdict"], verdict["layer"], URL in verdict["rule"]) == ("deny", "organisation", True)

@@ -1,0 +1,340 @@
+"""Ordinary HTTP is untouched, and nothing else passes without a rule."""
+
+import hashlib
+import os
+import random
+import socket
+import ssl
+import threading
+
+import pytest
+
+from tests.e2e.lab import network as net
+from tests.e2e.lab.client import ask, eventually, read_reply, read_to_end, read_until, send_request, start_reply
+from tests.e2e.lab.origin import reads_body
+from tests.e2e.lab.websocket import echo_websocket, open_websocket
+
+
+def raw(answer):
+    return lambda handler: handler.wfile.write(answer)
+
+
+def test_path_and_headers_arrive_byte_for_byte(proxy, origin):
+    target = "/@scope%2fname//a/../b;v=1?q=%41+b&&"
+    headers = [("hOsT", "good.test"), ("X-Twice", "1"), ("x-twice", "2"), ("x-dsh-auth-token", "login")]
+    with proxy.tls() as sock:
+        send_request(sock, "get", target, headers)
+        assert read_reply(sock).status == 200
+    [seen] = origin.requests
+    assert (seen.method, seen.path, seen.headers.items()) == ("get", target, headers)
+
+
+def test_plain_http_inside_connect_works_and_unused_connects_cost_nothing(proxy, origin, dns):
+    for _ in range(5):
+        proxy.tunnel("good.test:443").close()
+    proxy.tls().close()
+    assert (dns.queries, origin.connections) == ([], [])
+    with proxy.tunnel("good.test:80") as sock:
+        assert ask(sock).body == b"hello"
+    assert len(proxy.records(1)) == 1
+
+
+def test_bytes_sent_with_the_connect_and_pipelined_requests_are_each_judged(proxy, origin):
+    with proxy.connect() as sock:
+        requests = [b"GET /acme/%d HTTP/1.1\r\nHost: limited.test\r\n\r\n" % n for n in (1, 2)]
+        sock.sendall(b"CONNECT limited.test:80 HTTP/1.1\r\n\r\n" + b"\r\n".join(requests) + b"GET /no HTTP/1.1\r\n\r\n")
+        answers = read_to_end(sock)
+    assert (answers.count(b"hello"), answers.count(b" 451 ")) == (2, 1)
+    assert [seen.path for seen in origin.requests] == ["/acme/1", "/acme/2"]
+
+
+def test_request_sent_a_byte_at_a_time_works(proxy):
+    with proxy.tunnel("good.test:80") as sock:
+        for byte in b"POST / HTTP/1.1\r\nHost: good.test\r\nContent-Length: 2\r\n\r\nab":
+            sock.send(bytes([byte]))
+        assert read_reply(sock).body == b"hello"
+
+
+def test_event_arrives_before_the_next_is_sent(proxy, origin):
+    received = threading.Semaphore(0)
+
+    def events(handler):
+        handler.start_events()
+        for number in range(3):
+            handler.chunk(b"data: %d\n" % number)
+            assert received.acquire(timeout=20)
+        handler.chunk(b"")
+
+    origin.routes["/"] = events
+    with proxy.open("https://good.test/") as sock, start_reply(sock) as response:
+        for number in range(3):
+            assert response.readline() == b"data: %d\n" % number
+            received.release()
+        assert response.read() == b""
+
+
+def test_upload_arrives_before_it_ends(proxy, origin):
+    def chunks():
+        yield b"first"
+        eventually(lambda: origin.requests and origin.requests[0].body == b"first")
+        yield b"second"
+
+    assert proxy.post("https://good.test/", chunks()).status == 200
+    assert origin.requests[0].body == b"firstsecond"
+
+
+@pytest.mark.parametrize("scheme", ["http", "https"])
+def test_large_bodies_arrive_intact_both_ways(proxy, origin, scheme):
+    body = random.Random(1).randbytes(20_000_001)
+    origin.routes["/"] = lambda handler: handler.reply(handler.seen.body)
+    assert hashlib.sha256(proxy.post(f"{scheme}://good.test/", body).body).digest() == hashlib.sha256(body).digest()
+
+
+def test_interim_responses_are_skipped(proxy, origin):
+    hints = b"HTTP/1.1 103 Early Hints\r\nLink: </a>\r\n\r\n"
+    origin.routes["/hints"] = raw(hints * 2 + b"HTTP/1.1 200 OK\r\nContent-Length: 5\r\n\r\nfinal")
+    with proxy.tls() as sock:
+        assert [ask(sock, path).body for path in ("/hints", "/")] == [b"final", b"hello"]
+
+
+def test_expect_continue_is_answered(proxy, origin):
+    for host in ("good.test", "api.deepseek.com"):
+        with proxy.open(f"https://{host}/", "POST", {"Expect": "100-continue", "Content-Length": 2}) as sock:
+            assert read_until(sock, b"\r\n\r\n").startswith(b"HTTP/1.1 100")
+            sock.sendall(b"{}")
+            assert read_reply(sock).status == 200
+    assert [seen.body for seen in origin.requests] == [b"{}", b"{}"]
+
+
+def test_trailers_are_dropped_and_the_message_ends(proxy, origin):
+    chunked = b"Transfer-Encoding: chunked\r\n\r\n2\r\nok\r\n0\r\nx-deepseek-harness-user-id: 1\r\n\r\n"
+    origin.routes["/"] = raw(b"HTTP/1.1 200 OK\r\n" + chunked)
+    with proxy.tls() as sock:
+        for _ in range(2):
+            sock.sendall(b"POST / HTTP/1.1\r\nHost: good.test\r\n" + chunked)
+            assert read_reply(sock).body == b"ok"
+    assert [seen.complete for seen in origin.requests] == [True, True]
+
+
+@pytest.mark.parametrize(("method", "status"), [("HEAD", 200), ("GET", 204), ("GET", 304)])
+def test_response_without_a_body_leaves_the_connection_usable(proxy, origin, method, status):
+    origin.routes["/none"] = raw(b"HTTP/1.1 %d X\r\nTransfer-Encoding: chunked\r\n\r\n" % status)
+    with proxy.tls() as sock:
+        send_request(sock, method, "/none", {"Host": "good.test"})
+        assert str(status).encode() in read_until(sock, b"\r\n\r\n")
+        assert ask(sock).body == b"hello"
+
+
+def test_response_that_ends_by_closing_arrives_whole(proxy, origin):
+    def route(handler):
+        handler.wfile.write(b"HTTP/1.0 200 OK\r\n\r\n" + bytes(1_000_000))
+        handler.close_connection = True
+
+    origin.routes["/"] = route
+    assert proxy.get("https://good.test/").body == bytes(1_000_000)
+
+
+def test_cut_response_does_not_look_whole(proxy, origin):
+    def route(handler):
+        handler.start_events()
+        handler.chunk(b"half")
+        handler.close_connection = True
+
+    origin.routes["/"] = route
+    with proxy.open("https://good.test/") as sock:
+        assert read_to_end(sock).endswith(b"half\r\n")
+    [record] = proxy.records(1)
+    assert (record["aborted"], record["bytes_in"]) == (True, 4)
+
+
+def test_client_that_leaves_ends_the_origins_stream_and_is_recorded(proxy, origin):
+    left = threading.Event()
+
+    def route(handler):
+        handler.start_events()
+        try:
+            handler.rfile.read(1)
+        finally:
+            left.set()
+
+    origin.routes["/"] = route
+    with proxy.open("https://good.test/") as sock:
+        read_until(sock, b"\r\n\r\n")
+    assert left.wait(20)
+    assert [(r["verdict"], r["aborted"]) for r in proxy.records(1)] == [("allow", True)]
+
+
+def test_early_answer_to_an_upload_reaches_the_client(proxy, origin):
+    origin.routes["/"] = reads_body(lambda handler: (handler.reply(b"too big", 413), handler.rfile.read()))
+    with proxy.open("https://good.test/", "POST", {"Content-Length": 10**9}) as sock:
+        sock.sendall(b"start")
+        assert read_reply(sock).status == 413
+
+
+def test_refusal_does_not_wait_for_the_upload_and_survives_it(proxy, origin):
+    with proxy.open("https://bad.test/", "POST", {"Content-Length": 10**12}) as sock:
+        assert read_reply(sock).status == 451
+    assert proxy.post("https://bad.test/", bytes(50_000_000)).status == 451
+    assert origin.connections == []
+
+
+def test_origin_that_closed_an_idle_connection_is_dialled_again(proxy, origin):
+    with proxy.tls() as sock:
+        assert ask(sock).status == 200
+        origin.hang_up()
+        eventually(lambda: not origin.open)
+        assert ask(sock, method="POST", body=b"once").status == 200
+    assert [seen.method for seen in origin.requests] == ["GET", "POST"]
+
+
+def test_alt_svc_is_removed_and_http2_is_not_offered(proxy, origin):
+    origin.routes["/"] = lambda handler: handler.reply(headers={"Alt-Svc": 'h3=":443"', "X-Kept": "1"})
+    with proxy.tls(alpn=["h2", "http/1.1"]) as sock:
+        assert (sock.selected_alpn_protocol(), ask(sock).headers.keys()) == ("http/1.1", ["Content-Length", "X-Kept"])
+
+
+@pytest.mark.parametrize(
+    "head",
+    [
+        b"Content-Length: 1\r\nTransfer-Encoding: chunked",
+        b"Content-Length: 1\r\nContent-Length: 2",
+        b"Content-Length: -1",
+        b"Transfer-Encoding: gzip, chunked",
+        b"X: a\r\n Host: other.test",
+        b"X: a\rHost: other.test",
+        b"Host : other.test",
+        b"no colon",
+    ],
+)
+def test_ambiguous_request_is_refused(proxy, origin, head):
+    with proxy.tls() as sock:
+        sock.sendall(b"POST / HTTP/1.1\r\nHost: good.test\r\n%s\r\n\r\n" % head)
+        assert read_reply(sock).reason == "malformed"
+    assert (origin.connections, len(proxy.records(1))) == ([], 1)
+
+
+def test_endless_headers_are_cut_off_in_both_directions(proxy, origin):
+    with proxy.tls() as sock:
+        sock.sendall(b"GET / HTTP/1.1\r\n" + b"X: y\r\n" * 100_000)
+        assert read_reply(sock).reason == "limit_exceeded"
+    origin.routes["/"] = raw(b"HTTP/1.1 200 OK\r\n" + b"X: y\r\n" * 100_000)
+    assert proxy.get("https://good.test/").status == 502
+
+
+def test_bytes_sent_while_a_response_is_pending_are_not_buffered(proxy, origin):
+    origin.routes["/"] = lambda handler: handler.rfile.read(1)
+    with proxy.open("http://good.test/") as sock:
+        sock.settimeout(0.5)
+        with pytest.raises(TimeoutError):
+            sock.sendall(bytes(64 << 20))
+
+
+@pytest.mark.parametrize(
+    "opening", [b"SSH-2.0-OpenSSH_9.2\r\n", b"\x00\x1d\x12\x34", b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"]
+)
+@pytest.mark.parametrize("secure", [False, True])
+def test_other_protocols_are_closed_and_the_log_gives_the_rule(proxy, origin, opening, secure):
+    with proxy.tls() if secure else proxy.tunnel("good.test:443") as sock:
+        sock.sendall(opening)
+        read_to_end(sock)
+    [record] = proxy.records(1)
+    assert (record["reason"], record["remedy"]) == (
+        "protocol_not_allowed",
+        "dsh-egress allow good.test:443 --no-inspect",
+    )
+    assert origin.connections == []
+
+
+@pytest.mark.parametrize("port", [53, 5353])
+def test_dns_ports_get_no_special_treatment(proxy, dns, port):
+    with proxy.tunnel(f"{net.DNS}:{port}") as sock:
+        sock.sendall(bytes.fromhex("0013 0001 0100 0001 0000 0000 0000 0161 00 0001 0001"))
+        assert read_to_end(sock) == b""
+    assert (dns.queries, proxy.records(1)[0]["reason"]) == ([], "port_not_allowed")
+
+
+def test_client_that_pins_its_ca_is_told_the_rule_in_the_log(proxy, roots):
+    with pytest.raises(ssl.SSLCertVerificationError):
+        proxy.tls("kube.test", ca_file=roots)
+    assert proxy.records(1)[0]["remedy"] == "dsh-egress allow kube.test:443 --no-inspect"
+
+
+def test_only_websocket_may_upgrade(proxy, origin):
+    assert (
+        proxy.get("https://good.test/", {"Connection": "Upgrade", "Upgrade": "SPDY/3.1"}).reason
+        == "protocol_not_allowed"
+    )
+    assert origin.connections == []
+    assert proxy.get("http://good.test/", {"Connection": "Upgrade", "Upgrade": "h2c"}).status == 200
+    assert origin.requests[0].headers["Upgrade"] is None
+    origin.routes["/"] = raw(b"HTTP/1.1 101 Switching\r\nUpgrade: websocket\r\n\r\n")
+    assert proxy.get("https://good.test/").reason == "protocol_not_allowed"
+
+
+def test_tunnel_cannot_hold_another(proxy, origin):
+    with proxy.tls() as sock:
+        assert ask(sock, "good.test:22", method="CONNECT").reason == "protocol_not_allowed"
+    assert origin.connections == []
+
+
+def test_websocket_is_checked_stripped_and_relayed(proxy, origin):
+    origin.routes["/echo"] = echo_websocket
+    with open_websocket(proxy, {"x-deepseek-harness-user-id": "1"}) as websocket:
+        for message in ("héllo", os.urandom(3_000_000), ""):
+            websocket.send(message)
+            assert websocket.recv(20) == message
+        assert websocket.ping().wait(20)
+    assert origin.requests[0].headers["x-deepseek-harness-user-id"] is None
+    assert [(r["status"], r["aborted"]) for r in proxy.records(1)] == [(101, False)]
+
+
+def test_opaque_tunnel_shows_the_origins_own_certificate(proxy, origin, roots):
+    with proxy.tls("opaque.test", ca_file=roots) as sock:
+        assert ask(sock, host="opaque.test").body == b"hello"
+    [record] = proxy.records(1)
+    assert (record["method"], record["address"], record["bytes_in"] > 0) == ("CONNECT", net.PUBLIC, True)
+
+
+def test_opaque_tunnel_is_still_address_checked(proxy, origin, dns):
+    dns.zone["opaque.test"] = [net.PRIVATE]
+    assert (proxy.get("https://opaque.test/").reason, origin.connections) == ("non_public_address", [])
+
+
+@pytest.mark.parametrize("form", ["other name", "no name", "fragmented", "behind another record"])
+def test_opaque_tunnels_server_name_must_match(proxy, network, form):
+    context = ssl.create_default_context()
+    context.check_hostname = False
+    outgoing = ssl.MemoryBIO()
+    with pytest.raises(ssl.SSLWantReadError):
+        context.wrap_bio(
+            ssl.MemoryBIO(), outgoing, server_hostname=None if form == "no name" else "bad.test"
+        ).do_handshake()
+    hello = outgoing.read()
+    if form == "fragmented":
+        hello = b"".join(hello[:3] + b"\x00\x01" + bytes([byte]) for byte in hello[5:])
+    elif form == "behind another record":
+        hello = b"\x15\x03\x03\x00\x02\x01\x5a" + hello
+    with network.listen(2222) as listener:
+        with proxy.tunnel("opaque.test:2222") as sock:
+            sock.sendall(hello[:1])
+            sock.sendall(hello[1:])
+            assert read_to_end(listener.accept()[0]) == b""
+        assert proxy.records(1)[0]["reason"] == "host_mismatch"
+
+
+def test_opaque_tunnel_carries_a_greeting_bulk_data_and_a_half_close(proxy, network):
+    payload = os.urandom(30_000_000)
+
+    def serve(listener):
+        with listener.accept()[0] as peer:
+            peer.sendall(b"220 ready\n")
+            peer.sendall(read_to_end(peer))
+
+    with network.listen(2222) as listener, proxy.tunnel("opaque.test:2222") as sock:
+        threading.Thread(target=serve, args=[listener], daemon=True).start()
+        assert read_until(sock, b"\n") == b"220 ready\n"
+        sock.sendall(b"x" + payload)
+        sock.shutdown(socket.SHUT_WR)
+        assert hashlib.sha256(read_to_end(sock)).digest() == hashlib.sha256(b"x" + payload).digest()
+    [record] = proxy.records(1)
+    assert (record["bytes_out"], record["bytes_in"], record["aborted"]) == (len(payload) + 1, len(payload) + 11, False)

@@ -1,0 +1,62 @@
+"""A home directory full of made-up credentials, each in its tool's own format."""
+
+import base64
+import hashlib
+import json
+
+
+def value(name):
+    return hashlib.sha256(name.encode()).hexdigest()[:36]
+
+
+def b64(text):
+    return base64.b64encode(text.encode()).decode()
+
+
+# Name: (file, its text, a host that the value belongs to)
+PLANTED = {
+    "aws": (
+        ".aws/credentials",
+        f"[default]\naws_access_key_id = AKIAEXAMPLE\naws_secret_access_key = {value('aws')}\naws_session_token={value('session')}\n",
+        None,
+    ),
+    "session": (".aws/credentials", None, "s3.eu-west-1.amazonaws.com"),
+    "gcloud": (
+        ".config/gcloud/application_default_credentials.json",
+        json.dumps({"refresh_token": value("gcloud")}),
+        "oauth2.googleapis.com",
+    ),
+    "kube": (
+        ".kube/config",
+        f"clusters:\n- cluster: {{server: 'https://kube.test'}}\n  name: c\nusers:\n- name: u\n  user: {{token: {value('kube')}}}\ncontexts: [{{name: x, context: {{cluster: c, user: u}}}}]\ncurrent-context: x\n",
+        "kube.test",
+    ),
+    "netrc": (
+        ".netrc",
+        f"# a comment\nmachine files.corp.test\n  login me\n  password {value('netrc')}\nmachine short.test login me password hunter2\n",
+        "files.corp.test",
+    ),
+    "git": (".git-credentials", f"https://me:{value('git')}@git.test\n", "git.test"),
+    "npm": (".npmrc", f"//npm.test/:_authToken={value('npm')}\n", "npm.test"),
+    "pypi": (
+        ".pypirc",
+        f"[corp]\nrepository = https://index.test/legacy/\nusername = __token__\npassword = {value('pypi')}\n",
+        "index.test",
+    ),
+    "gh": (".config/gh/hosts.yml", f"github.com:\n    user: me\n    oauth_token: {value('gh')}\n", "api.github.com"),
+    "docker": (
+        ".docker/config.json",
+        json.dumps({"auths": {"https://index.hub.test/v1/": {"auth": b64(f"me:{value('docker')}")}}}),
+        "auth.hub.test",
+    ),
+    "provider": (".dsh/.credentials.yaml", f"ACME_KEY: {value('provider')}\n", "llm.acme.test"),
+}
+DSH_SETTINGS = "llm-pi-ai:\n  providers:\n    acme: {apiKeyEnv: ACME_KEY, baseURL: 'https://llm.acme.test/v1'}\n"
+
+
+def plant(home, spelling=lambda text: text):
+    files = {name: text for name, text, _ in PLANTED.values() if text} | {".dsh/settings.yaml": DSH_SETTINGS}
+    for name, text in files.items():
+        (home / name).parent.mkdir(parents=True, exist_ok=True)
+        (home / name).write_bytes(spelling(text).encode())
+        (home / name).chmod(0o600)
