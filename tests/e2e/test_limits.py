@@ -72,27 +72,9 @@ def test_stalled_reader_holds_the_origin_back(armed, origin, roots, host):
 
 
 def test_two_thousand_streams_at_once(armed, network, world_ca):
-    async def main():
-        release, room, tls = asyncio.Event(), asyncio.Semaphore(50), streams.trusting(armed.ca_file)
-        begun = []
-
-        def on_first():
-            room.release()
-            begun.append(1)
-            if len(begun) == 2000:
-                release.set()
-
-        async def one():
-            await room.acquire()
-            return await streams.count_events(armed.port, "good.test:9443", tls, on_first)
-
-        async with await streams.serve_events(
-            network.listen(9443), server_context(world_ca, "good.test"), 10, 0, release
-        ):
-            return await asyncio.gather(*(one() for _ in range(2000)))
-
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-    assert asyncio.run(main()) == [10] * 2000
+    load = streams.all_at_once(2000, armed, network.listen(9443), server_context(world_ca, "good.test"), "good.test")
+    assert asyncio.run(load) == [10] * 2000
     assert armed.memory() < 400
 
 

@@ -129,7 +129,7 @@ class Publisher:
         origin.routes["/policy.yaml*"] = self._serve
 
     def publish(self, revision, text, key="old", expires="2099-01-01"):
-        data = f"version: 1\nrevision: {revision}\nexpires: {expires}\n{text}\n".encode()
+        data = f"version: 1\n{"revision: " * bool(revision)}{revision}\nexpires: {expires}\n{text}\n".encode()
         self._account.write("work/draft", data)
         signature = self._shell(f"openssl dgst -sha256 -sign {key}.key draft | base64").encode()
         self.files = {"/policy.yaml": data, "/policy.yaml.sig": signature}

@@ -31,6 +31,7 @@ _SECTIONS: dict[str, type[schema.Section]] = {
     "source": schema.Source,
     "tests": schema.Test,
 }
+_MAY_BE_BLANK = {*_SECTIONS, "collectors", "files", "variables", "permit"} - {"source"}
 
 
 class PolicyError(UserError):
@@ -64,9 +65,11 @@ def parse_policy(data: bytes, name: str) -> PolicyFile:
         raise PolicyError(name, list(error.problems)) from None
     if not isinstance(tree.value, dict):
         raise PolicyError(name, [(1, "a policy starts with `version: 1`, and this file has no keys")])
-    problems = list(tree.problems)
+    blanks: list[Location] = []
+    value = _without_blanks(tree.value, (), blanks)
+    problems = tree.problems + [(tree.line(at), f"`{at[-1]}` is empty: fill it, or remove the key") for at in blanks]
     try:
-        document = Document.model_validate(_without_empty_sections(tree.value))
+        document = Document.model_validate(value)
     except ValidationError as error:
         details = [d for d in error.errors() if d["type"] != "too_short" or not d["input"]]
         problems += [(tree.line(detail["loc"]), _describe(detail)) for detail in details]
@@ -98,16 +101,15 @@ def shipped(name: str) -> PolicyFile:
     return parse_policy(read_bytes(SHIPPED / f"{name}.yaml"), name)
 
 
-def _without_empty_sections(mapping: dict[str, Any]) -> dict[str, Any]:
-    """`allow:` with every entry commented out is an empty list.
-
-    Inside a rule an empty key stays an error: a blank `paths:` must not widen the rule.
-    """
-    return {
-        key: _without_empty_sections(value) if isinstance(value, dict) else value
-        for key, value in mapping.items()
-        if value is not None
-    }
+def _without_blanks(value: Any, at: Location, blanks: list[Location]) -> Any:
+    """`allow:` with every entry commented out is an empty list. A blank `unlisted:` or `paths:` is noted in
+    `blanks`, since reading it as omitted would widen the policy."""
+    if isinstance(value, list):
+        return [_without_blanks(item, (*at, number), blanks) for number, item in enumerate(value)]
+    if not isinstance(value, dict):
+        return value
+    blanks += [(*at, key) for key, item in value.items() if item is None and key not in _MAY_BE_BLANK]
+    return {key: _without_blanks(item, (*at, key), blanks) for key, item in value.items() if item is not None}
 
 
 def _describe(detail: ErrorDetails) -> str:
@@ -143,9 +145,6 @@ def _contradictions(file: PolicyFile) -> list[tuple[Location, str]]:
             for number, rule in file.allow.find(dsh.MODEL_API.host)
             if not rule.inspect and dsh.MODEL_API.port in (rule.ports or [dsh.MODEL_API.port])
         ]
-    for number, raw in enumerate(file.tree.value.get("allow") or []):
-        blank = [key for key, value in raw.items() if value is None] if isinstance(raw, dict) else []
-        found += [(("allow", number, key), f"`{key}` is empty: fill it, or remove the key") for key in blank]
     if document.source:
         others = document.model_fields_set - {"version", "source"}
         found += [((key,), f"`{key}` cannot stand beside `source`: move it to the signed policy") for key in others]

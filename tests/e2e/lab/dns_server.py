@@ -19,7 +19,7 @@ class NameServer:
     """
 
     def __init__(self, network, address=DNS, port=53):
-        self.zone, self.queries = {}, []
+        self.zone, self.queries, self.ttl = {}, [], 0
         with network.in_world():
             udp = socket.socket(type=socket.SOCK_DGRAM)
             udp.bind((address, port))
@@ -48,7 +48,7 @@ class NameServer:
         if isinstance(entry, str):
             reply.set_rcode(dns.rcode.from_text(entry))
         elif kind in ("A", "AAAA") and (found := [a for a in entry if (":" in a) == (kind == "AAAA")]):
-            reply.answer.append(dns.rrset.from_text(name + ".", 0, "IN", kind, *found))
+            reply.answer.append(dns.rrset.from_text(name + ".", self.ttl, "IN", kind, *found))
         return reply.to_wire(want_shuffle=False)
 
     def _serve_udp(self, udp):

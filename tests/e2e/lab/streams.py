@@ -44,3 +44,21 @@ async def count_events(port, authority, tls, on_first=lambda: None):
 
 def trusting(ca_file):
     return ssl.create_default_context(cafile=ca_file)
+
+
+async def all_at_once(count, proxy, listener, origin_tls, host):
+    """How many of its ten events each stream got. None ends until all have begun."""
+    release, room, tls, begun = asyncio.Event(), asyncio.Semaphore(50), trusting(proxy.ca_file), []
+
+    def on_first():
+        room.release()
+        begun.append(1)
+        if len(begun) == count:
+            release.set()
+
+    async def one():
+        await room.acquire()
+        return await count_events(proxy.port, f"{host}:{listener.getsockname()[1]}", tls, on_first)
+
+    async with await serve_events(listener, origin_tls, 10, 0, release):
+        return await asyncio.gather(*(one() for _ in range(count)))

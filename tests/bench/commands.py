@@ -1,0 +1,96 @@
+"""How long our commands take."""
+
+import json
+import statistics
+import subprocess
+import time
+import timeit
+from pathlib import Path
+
+from dsh_egress.destination.host import Host
+from dsh_egress.policy.decide import Request, Situation, decide
+from tests.e2e.lab import network as net
+from tests.e2e.lab.client import eventually
+from tests.e2e.lab.model import ANSWER, scripted_model
+from tests.e2e.lab.origin import Origin
+from tests.planted import plant
+from tests.policies import policy_of
+
+
+def wall(account, *argv, times=9, **options):
+    def once():
+        began = time.perf_counter()
+        result = account.call(*argv, **options)
+        assert result.returncode == 0, result.stderr
+        return time.perf_counter() - began
+
+    return statistics.median(once() for _ in range(times))
+
+
+def start(rig):
+    account, arrivals, answer = rig.account, [], scripted_model([])
+    plant(account.home)
+    model = Origin(rig.ca, [rig.network.listen(4443)])
+    model.routes["/chat/completions"] = lambda handler: (arrivals.append(time.perf_counter()), answer(handler))
+    env = {"DEEPSEEK_API_KEY": "sk-" + "0123abcd" * 4, "NODE_EXTRA_CA_CERTS": str(rig.roots), "DSH_TELEMETRY_DISABLED": "1"}
+    env |= {"DEEPSEEK_BASE_URL": f"https://{net.PUBLIC}:4443"}
+    policy = account.write("model.yaml", f"version: 1\nallow: ['{net.PUBLIC}:4443']")
+
+    def once(prefix):
+        arrivals.clear()
+        began = time.perf_counter()
+        assert ANSWER in account.call(*prefix, "dsh", "--profile", "headless", "task", env=env).stdout
+        return eventually(lambda: arrivals)[0] - began
+
+    rounds = [[once(prefix) for prefix in ([], ["dsh-egress", "run", f"--policy={policy}", "--"])] for _ in range(15)]
+    direct, ours = map(statistics.median, zip(*rounds, strict=True))
+    model.close()
+    yield "DSH's first request, s after start", {"direct": direct, "dsh-egress run": ours, "added": ours - direct}
+    commands = {"true": ["true"], "curl": ["curl", "-s", "https://www.bench.test/"]}
+    yield "All of `run`, s", {name: wall(account, "dsh-egress", "run", "--", *argv) for name, argv in commands.items()}
+
+
+def check(rig):
+    urls = [f"https://h{number}.bench.test/" for number in range(1000)]
+    commands = {
+        "--help": ["--help"],
+        "check": ["check", urls[0]],
+        "check --resolves-to": ["check", "--resolves-to", net.PUBLIC, urls[0]],
+        "check of 1,000 names": ["check", *urls],
+    }
+    yield "Commands, s", {name: wall(rig.account, "dsh-egress", *argv, times=5) for name, argv in commands.items()}
+
+
+def policy(rig):
+    def rules(count):
+        return "unlisted: deny\nallow:\n" + "".join(f'  - "**.h{number}.example.test"\n' for number in range(count))
+
+    path = rig.account.write("large.yaml", "version: 1\n" + rules(50_000))
+    words = ["check", f"--policy={path}", "--resolves-to", net.PUBLIC, "https://h7.example.test/"]
+    yield "`check` with 50,000 hosts, s", {"dsh-egress": wall(rig.account, "dsh-egress", *words, times=3)}
+    request, situation, figures = Request(Host("www.h7.example.test"), 443, "GET"), Situation(), {}
+    for count in (10, 50_000):
+        loaded = policy_of(rules(count))
+        figures[f"{count} hosts"] = min(timeit.repeat(lambda p=loaded: decide(p, request, situation), number=10_000)) * 100
+    yield "One decision, microseconds", figures
+
+
+def report(rig):
+    figures, path = {}, rig.www / "audit.jsonl"
+    with path.open("w") as log:
+        for number in range(1_000_000):
+            refused = number % 20 == 0
+            record = {"version": 1, "time": f"2027-01-{number // 40_000 + 1:02}T{number // 1700 % 24:02}:{number // 30 % 60:02}:00Z"}
+            record |= {"verdict": "deny" if refused else "allow", "reason": "not_listed" if refused else None}
+            record |= {"policy": "0" * 12, "method": "GET", "host": f"h{number % 9973}.test", "port": 443}
+            record |= {"path": f"/a/{number}", "bytes_in": number, "removed": ["x-deepseek-harness-user-id"] * (number % 2)}
+            print(json.dumps(record), file=log)
+    began = time.perf_counter()
+    process = rig.account.spawn("dsh-egress", "report", f"--audit-log={path}", "--output=report.html", stdout=subprocess.DEVNULL)
+    while process.poll() is None:
+        status = Path(f"/proc/{process.pid}/status").read_text().partition("VmHWM:")[2].split()
+        figures["MiB"] = int(status[0]) / 1024 if status else figures["MiB"]
+        time.sleep(0.02)
+    assert process.returncode == 0
+    path.unlink()
+    yield "`report` of a million records", {"s": time.perf_counter() - began} | figures

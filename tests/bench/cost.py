@@ -1,0 +1,98 @@
+"""The proxy's processor time for each operation: the median of three interleaved rounds."""
+
+import json
+import os
+import re
+import statistics
+import sysconfig
+import time
+from pathlib import Path
+
+from dsh_egress.privacy.identity import strip_extensions
+from dsh_egress.privacy.secret import Secret
+from dsh_egress.privacy.tripwire import Tripwire
+from tests.planted import value
+
+MIB = 1 << 20
+INSPECTING = ["dsh-egress", "dsh-egress -s", "mitmdump", "Squid bump"]
+
+
+def cpu_per(rig, names, work, operations):
+    spent = {name: [] for name in names}
+    for _ in range(3):
+        for name in names:
+            peer = rig.peer(name)
+            before = peer.cpu()
+            work(peer)
+            spent[name].append((peer.cpu() - before) / operations)
+    return {name: statistics.median(values) for name, values in spent.items()}
+
+
+def hey(rig, peer, count, *flags, url="https://www.bench.test/small"):
+    (rig.www / "small").write_bytes(bytes(1024))
+    proxy, host = f"http://127.0.0.1:{peer.client.port}", url.split("/")[2]
+    report = rig.account.call("hey", "-n", count, "-c", 8, "-x", proxy, "-host", host, *flags, url, timeout=300).stdout
+    assert re.search(rf"\[200\]\s+{count} responses", report), report
+
+
+def curl(rig, peer, url, size, *flags):
+    words = ["-x", f"127.0.0.1:{peer.client.port}", "-w", "%{size_download} %{size_upload}", *flags, url]
+    assert str(size) in rig.account.call("curl", "-skf", "--http1.1", "-o", os.devnull, *words).stdout.split()
+
+
+def one_gib(rig):
+    if not (path := rig.www / "big").exists():
+        with path.open("wb") as file:
+            file.writelines(os.urandom(MIB) for _ in range(1024))
+    return path
+
+
+def tunnel(rig):
+    size, names = one_gib(rig).stat().st_size, ["dsh-egress", "dsh-egress -s", "mitmdump", "Squid tunnel"]
+    yield "Tunnel, CPU s per GiB", cpu_per(rig, names, lambda p: curl(rig, p, "https://tunnel.bench.test/big", size), 1)
+
+
+def download(rig):
+    size = one_gib(rig).stat().st_size
+    figures = cpu_per(rig, INSPECTING, lambda peer: curl(rig, peer, "https://www.bench.test/big", size), 1)
+    yield "Inspected download, CPU s per GiB", figures
+
+
+def upload(rig):
+    (path := rig.www / "up").write_bytes(os.urandom(256 * MIB))
+    flags = ["-T", path, "-H", "Expect:"]
+    figures = cpu_per(rig, INSPECTING, lambda p: curl(rig, p, "https://www.bench.test/sink", 256 * MIB, *flags), 0.25)
+    yield "Inspected upload, CPU s per GiB (only ours scans it)", figures
+
+
+def request(rig):
+    yield "Request on an open connection, CPU ms", cpu_per(rig, INSPECTING, lambda p: hey(rig, p, 4000), 4)
+    body = rig.account.write("body", model_request(100_000))
+    flags = ["-m", "POST", "-D", body, "-T", "application/json", "-H", "x-deepseek-harness-compact: 1"]
+    figures = cpu_per(rig, INSPECTING, lambda p: hey(rig, p, 1000, *flags, url="https://www.bench.test/sink"), 1)
+    yield "Model request of 100 kB, CPU ms (only ours cleans it)", figures
+
+
+def connection(rig):
+    figures = cpu_per(rig, INSPECTING, lambda peer: hey(rig, peer, 400, "-disable-keepalive"), 0.4)
+    yield "New inspected connection, CPU ms", figures
+
+
+def model_request(size):
+    """A conversation that is full of source code: Python's own library."""
+    sources = "".join(path.read_text() for path in sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")))
+    text = (sources * (size // len(sources) + 1))[:size]
+    messages = [{"role": "tool", "content": text[at : at + 5000]} for at in range(0, size, 5000)]
+    return json.dumps({"dsh_plugin_packages": [], "messages": messages}).encode()
+
+
+def scan(_):
+    tripwire, figures = Tripwire(Secret(value(str(number)).encode(), "bench") for number in range(200)), {}
+    for size in (1, 32):
+        body, times = model_request(size * MIB), []
+        for _ in range(5):
+            began = time.process_time()
+            assert not list(tripwire.find(strip_extensions(body)[0]))
+            times.append(time.process_time() - began)
+        figures[f"{size} MiB"] = statistics.median(times) * 1000 * MIB / len(body)
+    yield "Stripping and scanning for 200 secrets, ms per MiB", figures
