@@ -11,7 +11,7 @@ services:
     <<: *hardened
     image: dsh-egress
     build: {context: .., dockerfile: deploy/Dockerfile}
-    command: [serve, --listen, "0.0.0.0:8899", --allow-client, 172.31.99.0/24, --policy, /policy.yaml]
+    command: [serve, --listen, "0.0.0.0:8899", --allow-client, 172.31.99.0/24, --policy, /policy/policy.yaml]
     read_only: true
     restart: unless-stopped
     stop_grace_period: 35s
@@ -19,7 +19,7 @@ services:
       DEEPSEEK_API_KEY: ${DEEPSEEK_API_KEY:?the proxy holds the model key}
     volumes:
       - state:/var/lib/dsh-egress
-      - ./compose-policy.yaml:/policy.yaml:ro
+      - ./compose-policy:/policy:ro
     networks: [agents, outside]
 
   # Copies the CA's certificate, and not its key, to where the agent can read it.

@@ -1,6 +1,7 @@
 """What we know of DSH: its hosts, its headers and the user's own settings for it."""
 
 import contextlib
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -86,7 +87,7 @@ class Setup:
 
 
 def read_setup(environ: Mapping[str, str]) -> Setup:
-    home = Path(environ.get("DSH_HOME") or "~/.dsh").expanduser()
+    home = Path(os.path.expanduser(environ.get("DSH_HOME") or "~/.dsh"))
     variables: dict[str, str | None] = {}
     settings: Any = {}
     # A damaged file is DSH's to report. For us it names no provider, which is the stricter reading.

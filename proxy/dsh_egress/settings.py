@@ -13,6 +13,11 @@ from dsh_egress.destination.host import Host, Malformed, parse_host
 from dsh_egress.destination.parent import Parent, parse_parent
 from dsh_egress.messages import UserError
 
+DEFAULT_STATE_DIR = user_state_path("dsh-egress")
+OUR_PROXY_VARIABLE = "DSH_EGRESS_PROXY_URL"
+INSIDE_RUN = Path("/run/dsh-egress")
+"""Holds our files inside the confinement. Not under /tmp, which DSH's own sandbox hides."""
+
 
 def _split(value: object) -> object:
     return [part.strip() for part in value.split(",") if part.strip()] if isinstance(value, str) else value
@@ -33,9 +38,7 @@ class Settings(BaseSettings):
     )
     policy_key: Annotated[list[Path], *_MANY] = _setting([], "PEM", "a public key that may sign a policy from a URL")
     policy_poll: float = _setting(60, "SECONDS", "how often a policy URL is polled (default 60)", ge=0.1)
-    state_dir: Path = _setting(
-        user_state_path("dsh-egress"), "D", "holds the CA, signed policies and the default audit log"
-    )
+    state_dir: Path = _setting(DEFAULT_STATE_DIR, "D", "holds the CA, signed policies and the default audit log")
     audit_log: Path | None = _setting(None, "F", "the audit log (default audit.jsonl in the state directory)")
     audit_max_bytes: int = _setting(64 << 20, "N", "the size at which the log rotates (default 64 MiB)", ge=1024)
 
@@ -79,7 +82,8 @@ class Settings(BaseSettings):
         return parent
 
 
-OUR_PROXY_VARIABLE = "DSH_EGRESS_PROXY_URL"
+def is_inside_run() -> bool:
+    return os.path.ismount(INSIDE_RUN) and (INSIDE_RUN / "ca-bundle.pem").exists()
 
 
 def user_policy_path() -> Path:

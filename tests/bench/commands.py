@@ -32,7 +32,11 @@ def start(rig):
     plant(account.home)
     model = Origin(rig.ca, [rig.network.listen(4443)])
     model.routes["/chat/completions"] = lambda handler: (arrivals.append(time.perf_counter()), answer(handler))
-    env = {"DEEPSEEK_API_KEY": "sk-" + "0123abcd" * 4, "NODE_EXTRA_CA_CERTS": str(rig.roots), "DSH_TELEMETRY_DISABLED": "1"}
+    env = {
+        "DEEPSEEK_API_KEY": "sk-" + "0123abcd" * 4,
+        "NODE_EXTRA_CA_CERTS": str(rig.roots),
+        "DSH_TELEMETRY_DISABLED": "1",
+    }
     env |= {"DEEPSEEK_BASE_URL": f"https://{net.PUBLIC}:4443"}
     policy = account.write("model.yaml", f"version: 1\nallow: ['{net.PUBLIC}:4443']")
 
@@ -71,7 +75,9 @@ def policy(rig):
     request, situation, figures = Request(Host("www.h7.example.test"), 443, "GET"), Situation(), {}
     for count in (10, 50_000):
         loaded = policy_of(rules(count))
-        figures[f"{count} hosts"] = min(timeit.repeat(lambda p=loaded: decide(p, request, situation), number=10_000)) * 100
+        figures[f"{count} hosts"] = (
+            min(timeit.repeat(lambda p=loaded: decide(p, request, situation), number=10_000)) * 100
+        )
     yield "One decision, microseconds", figures
 
 
@@ -80,13 +86,22 @@ def report(rig):
     with path.open("w") as log:
         for number in range(1_000_000):
             refused = number % 20 == 0
-            record = {"version": 1, "time": f"2027-01-{number // 40_000 + 1:02}T{number // 1700 % 24:02}:{number // 30 % 60:02}:00Z"}
+            record = {
+                "version": 1,
+                "time": f"2027-01-{number // 40_000 + 1:02}T{number // 1700 % 24:02}:{number // 30 % 60:02}:00Z",
+            }
             record |= {"verdict": "deny" if refused else "allow", "reason": "not_listed" if refused else None}
             record |= {"policy": "0" * 12, "method": "GET", "host": f"h{number % 9973}.test", "port": 443}
-            record |= {"path": f"/a/{number}", "bytes_in": number, "removed": ["x-deepseek-harness-user-id"] * (number % 2)}
+            record |= {
+                "path": f"/a/{number}",
+                "bytes_in": number,
+                "removed": ["x-deepseek-harness-user-id"] * (number % 2),
+            }
             print(json.dumps(record), file=log)
     began = time.perf_counter()
-    process = rig.account.spawn("dsh-egress", "report", f"--audit-log={path}", "--output=report.html", stdout=subprocess.DEVNULL)
+    process = rig.account.spawn(
+        "dsh-egress", "report", f"--audit-log={path}", "--output=report.html", stdout=subprocess.DEVNULL
+    )
     while process.poll() is None:
         status = Path(f"/proc/{process.pid}/status").read_text().partition("VmHWM:")[2].split()
         figures["MiB"] = int(status[0]) / 1024 if status else figures["MiB"]

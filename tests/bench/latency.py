@@ -94,11 +94,15 @@ def installs(rig):
     code = "#" + model_request(40_000).decode()
     files = {}
     for number in range(150):
-        files |= services.npm_package(f"p{number}", host, f"{code}{number}") | services.python_package(f"p{number}", code)
+        files |= services.npm_package(f"p{number}", host, f"{code}{number}") | services.python_package(
+            f"p{number}", code
+        )
     for path, body in files.items():
         account.write(f"www{path}{'index.html' * path.endswith('/')}", body)
     git = "git -c user.name=me -c user.email=me@example.test"
-    account.call("sh", "-ec", f"git init -q repo; cd repo; head -c 20000000 /dev/urandom >f; git add f; {git} commit -m f")
+    account.call(
+        "sh", "-ec", f"git init -q repo; cd repo; head -c 20000000 /dev/urandom >f; git add f; {git} commit -m f"
+    )
     server = Origin(rig.ca, [rig.network.listen(8080)])
     server.routes["/*"] = services.git_http(account.work)
     npm, wheels = (" ".join(f"p{number}" for number in range(count)) for count in (150, 50))

@@ -14,7 +14,9 @@ EVENTS = "events.bench.test"
 
 def many_streams(rig):
     proxy = rig.account.serve()
-    counts = uvloop.run(streams.all_at_once(2000, proxy, rig.network.listen(9443), server_context(rig.ca, EVENTS), EVENTS))
+    counts = uvloop.run(
+        streams.all_at_once(2000, proxy, rig.network.listen(9443), server_context(rig.ca, EVENTS), EVENTS)
+    )
     yield "2,000 streams at once", {"lost": sum(count != 10 for count in counts), "peak MiB": proxy.memory()}
     proxy.process.terminate()
 
@@ -35,7 +37,10 @@ def soak(rig):
     async def part(numbers):
         await asyncio.wait_for(asyncio.gather(*(client(numbers[at::8]) for at in range(8))), 300)
 
-    memory, descriptors = {}, {"at start": eventually(lambda: proxy.get("https://www.bench.test/small") and proxy.descriptors())}
+    memory, descriptors = (
+        {},
+        {"at start": eventually(lambda: proxy.get("https://www.bench.test/small") and proxy.descriptors())},
+    )
     for end in range(2500, 10_001, 2500):
         uvloop.run(part(range(end - 2500, end)))
         time.sleep(0.5)

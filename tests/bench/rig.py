@@ -29,8 +29,7 @@ http {{
   server {{
     listen 80; listen 443 ssl;
     location /chat/completions {{ return 200 "data: first"; }}
-    location /sink {{ proxy_pass http://127.0.0.1/chat/completions; proxy_pass_request_body off;
-                     proxy_set_header Content-Length 0; client_body_temp_path {home}/www/bodies; }}
+    location /sink {{ dav_methods PUT; client_body_temp_path {home}/www/bodies; }}
   }}
   server {{
     listen {second}:443 ssl http2;
@@ -107,7 +106,9 @@ class Rig:
     def peer(self, name):
         account, port = self.account, free_port()
         if name.startswith("dsh-egress"):
-            served = account.serve(*["-q"] * name.endswith("-s"), through="mitmdump" if name.endswith("-s") else "serve")
+            served = account.serve(
+                *["-q"] * name.endswith("-s"), through="mitmdump" if name.endswith("-s") else "serve"
+            )
             return Peer(served.process, served)
         if name == "mitmdump":
             options = ["stream_large_bodies=1", "http2=false", f"ssl_verify_upstream_trusted_ca={self.roots}"]

@@ -168,3 +168,13 @@ def test_log_keeps_traffic_from_driving_the_terminal_and_survives_a_torn_line(ro
         ) == (lines, True, True)
     before = log.read_bytes()
     assert (root.cli("report", f"--output={log}").returncode, log.read_bytes()) == (2, before)
+
+
+def test_opening_an_address_keeps_the_hosts_limits(root, dns):
+    dns.zone["wiki.test"] = [net.PRIVATE]
+    root.policy("allow: [{host: wiki.test, methods: [GET]}]")
+    assert root.cli("allow", "wiki.test", "--private").returncode == 0
+    assert [root.cli("check", f"--method={method}", "https://wiki.test/").returncode for method in ("GET", "PUT")] == [
+        0,
+        1,
+    ]

@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import trustme
 
 from tests.e2e.lab import network as net
 from tests.e2e.lab.client import eventually
@@ -298,3 +299,27 @@ def test_only_a_listed_dsh_version_starts(user, script, starts, argv):
     user.write("bin/dsh", f'#!/bin/sh\n[ "$1" ] || {{ echo started; exit; }}\n{script}', 0o755)
     result = user.cli("run", "--", *argv, env={"PATH": f"{user.home}/bin:{user.env['PATH']}"})
     assert (result.returncode, result.stdout) == ((0, "started\n") if starts else (2, ""))
+
+
+def test_owner_cannot_make_a_read_only_config_directory_writable(user):
+    (user.home / ".config").mkdir(0o555)
+    assert user.run("chmod u+w ~/.config && mkdir ~/.config/dsh-egress").returncode != 0
+
+
+def test_roots_umask_does_not_lock_other_users_out(root, user):
+    root.ok("true", umask=0o077)
+    assert user.ok("echo started") == "started\n"
+
+
+def test_inside_run_our_own_commands_say_so(user):
+    assert "already inside" in user.run("dsh-egress run -- true").stderr
+    assert user.ok("dsh-egress check https://good.test/").startswith("allow")
+
+
+def test_tools_own_roots_are_kept(user):
+    extra = trustme.CA().cert_pem.bytes().decode()
+    assert extra in user.ok("cat $NODE_EXTRA_CA_CERTS", env={"NODE_EXTRA_CA_CERTS": str(user.write("dev.pem", extra))})
+
+
+def test_root_can_unpack_another_users_archive(root):
+    assert root.ok("echo x > f; tar cf a.tar --owner=1000 f; rm f; tar xf a.tar && cat f") == "x\n"

@@ -80,7 +80,9 @@ def test_systemd_unit_is_valid_and_hardened(root, needs):
     assert root.call("systemd-analyze", "security", "--offline=true", "--threshold=20", unit).returncode == 0
 
 
-def test_sidecars_packet_rules_leave_the_agent_only_the_proxy(root, user, accounts, network, origin, dns, needs):
+def test_sidecars_packet_rules_leave_the_agent_only_the_proxy(
+    root, user, accounts, network, origin, dns, needs, organisation
+):
     """The machine's namespace plays the pod, with the rules, variables and policy that kustomize renders."""
     needs("nft", "kubectl", "dsh")
     objects = rendered(root, "sidecar")
@@ -94,7 +96,8 @@ def test_sidecars_packet_rules_leave_the_agent_only_the_proxy(root, user, accoun
     }
     for name, content in secrets.items():
         sidecar.write(name, content)
-    sidecar.write(sidecar.user_policy, files["policy.yaml"].replace("/secrets", str(sidecar.home)))
+    directory = organisation(files["policy.yaml"].replace("version: 1", "")).parent
+    (directory / "credentials.yaml").write_text(files["credentials.yaml"].replace("/secrets", str(sidecar.home)))
     sidecar_env = {
         k: v.replace("/secrets", str(sidecar.home)) for k, v in environment(objects, pod["initContainers"][1]).items()
     }

@@ -246,3 +246,9 @@ def test_awkward_networks_work(proxy, origin, dns, answer, reached):
     dns.zone["far.test"] = answer
     assert proxy.get("https://far.test/").status == 200
     assert origin.connections == [reached]
+
+
+def test_lost_query_for_a_is_tried_again_although_aaaa_has_answered(proxy, origin, dns):
+    answers = iter(["silence", [net.PUBLIC]])
+    dns.zone["far.test"] = lambda kind: next(answers) if kind == "A" else ["2000:dead::99"]
+    assert (proxy.get("https://far.test/").status, origin.connections) == (200, [net.PUBLIC])

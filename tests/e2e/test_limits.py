@@ -5,6 +5,7 @@ import contextlib
 import gzip
 import resource
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import brotli
@@ -197,3 +198,23 @@ def test_spares_end_when_the_host_is_no_longer_used(impatient, origin):
     impatient.get(MODEL)
     eventually(lambda: len(origin.open) == 2)
     assert eventually(lambda: not origin.open)
+
+
+def test_work_in_any_decoding_stage_counts_against_the_limit(armed, origin):
+    bomb = gzip.compress(gzip.compress(gzip.compress(b"") * 2_000_000))
+    for url in (MODEL, "https://good.test/"):
+        assert armed.post(url, bomb, JSON | {"Content-Encoding": "gzip, gzip, gzip"}).reason == "limit_exceeded"
+    assert origin.requests == []
+
+
+def test_decoded_size_counts_as_held(armed, origin):
+    origin.routes["/chat/completions"] = reads_body(lambda handler: time.sleep(60))
+    body = gzip.compress(b'{"dsh_a":1,"b":"%s"}' % (b"x" * 200 * MIB), 1)
+    with contextlib.ExitStack() as stack:
+        for _ in range(3):
+            stack.enter_context(armed.open(MODEL, "POST", JSON | {"Content-Encoding": "gzip"}, body))
+        assert [record["reason"] for record in armed.records(1)] == ["limit_exceeded"]
+
+
+def test_upload_that_makes_progress_outlasts_the_deadline(impatient):
+    assert impatient.post("https://good.test/", (time.sleep(0.1) or b"more" for _ in range(25))).status == 200

@@ -121,7 +121,7 @@ class Publisher:
     """A security team's keys and static file server."""
 
     def __init__(self, account, origin):
-        self._account, self.files, self.unchanged = account, {}, 0
+        self._account, self.files, self.unchanged, self.asked = account, {}, 0, []
         for name in ("old", "new", "stranger"):
             self._shell(
                 f"openssl ecparam -name prime256v1 -genkey -noout -out {name}.key; openssl ec -in {name}.key -pubout -out {name}.pub"
@@ -129,7 +129,7 @@ class Publisher:
         origin.routes["/policy.yaml*"] = self._serve
 
     def publish(self, revision, text, key="old", expires="2099-01-01"):
-        data = f"version: 1\n{"revision: " * bool(revision)}{revision}\nexpires: {expires}\n{text}\n".encode()
+        data = f"version: 1\n{'revision: ' * bool(revision)}{revision}\nexpires: {expires}\n{text}\n".encode()
         self._account.write("work/draft", data)
         signature = self._shell(f"openssl dgst -sha256 -sign {key}.key draft | base64").encode()
         self.files = {"/policy.yaml": data, "/policy.yaml.sig": signature}
@@ -138,6 +138,7 @@ class Publisher:
         return self._account.call("sh", "-ec", script).stdout
 
     def _serve(self, handler):
+        self.asked.append(handler.path)
         body = self.files.get(handler.path)
         tag = f'"{hashlib.sha256(body or b"").hexdigest()}"'
         if body is None:
@@ -268,3 +269,51 @@ def test_commands_of_the_rollout_guide_work_as_printed(root, origin):
     assert result.returncode == 0, result.stdout + result.stderr
     verdict = json.loads(root.cli("check", "--json", "https://other.test/").stdout)
     assert (verdict["verdict"], verdict["layer"], URL in verdict["rule"]) == ("deny", "organisation", True)
+
+
+@pytest.mark.parametrize("how", ["list", "file"])
+def test_removed_key_signs_nothing_more_in_a_running_proxy(root, publisher, organisation, how):
+    source = "source: {url: '%s', keys: [%s.pub]}"
+    directory = organisation(source % (URL, "old")).parent
+    for name in ("old.pub", "new.pub"):
+        (directory / name).write_bytes((root.work / name).read_bytes())
+    publisher.publish(1, "deny: [bad.test]")
+    proxy = root.serve("--policy-poll=0.1")
+    organisation(source % (URL, "new")) if how == "list" else (directory / "new.pub").replace(directory / "old.pub")
+    eventually(lambda: "The last good policy stays" in proxy.output)
+    publisher.publish(2, "")
+    asked = len(publisher.asked)
+    eventually(lambda: len(publisher.asked) > asked + 4)
+    assert proxy.get("https://bad.test/").status == 451
+    publisher.publish(3, "", key="new")
+    assert eventually(lambda: proxy.get("https://bad.test/").status == 200)
+
+
+def test_another_state_directory_does_not_open_a_rollback(root, publisher):
+    flags = [f"--policy={URL}", "--policy-key=both.pub"]
+    root.write("work/both.pub", b"".join((root.work / name).read_bytes() for name in ("new.pub", "old.pub")))
+    publisher.publish(5, "")
+    root.ok("true", *flags)
+    publisher.publish(1, "")
+    assert "revision 1 is lower than 5" in root.run("true", *flags, f"--state-dir={root.home}/fresh").stderr
+
+
+def test_stream_that_a_new_policy_cuts_does_not_look_whole(root, origin):
+    origin.routes["/"] = lambda handler: (handler.wfile.write(b"HTTP/1.0 200 OK\r\n\r\npart"), handler.rfile.read(1))
+    with root.serve().open("http://good.test/") as sock, start_reply(sock) as response:
+        root.policy("deny: [good.test]")
+        with pytest.raises(ConnectionResetError):
+            response.read()
+
+
+def test_projects_policy_holds_in_its_subdirectories(root):
+    root.write("work/.dsh-egress.yaml", "version: 1\ndeny: [bad.test]")
+    for name in (".git", "a/b"):
+        (root.work / name).mkdir(parents=True)
+    assert root.cli("check", "https://bad.test/", cwd=root.work / "a/b").returncode == 1
+
+
+def test_allow_writes_nothing_that_the_organisation_would_ignore(root, organisation):
+    organisation("unlisted: deny")
+    result = root.cli("allow", "wiki.test")
+    assert (result.returncode, "Its owner can add" in result.stderr, root.user_policy.exists()) == (2, True, False)

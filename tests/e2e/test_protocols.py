@@ -1,11 +1,14 @@
 """Ordinary HTTP is untouched, and nothing else passes without a rule."""
 
+import contextlib
 import hashlib
 import os
 import random
 import socket
 import ssl
+import struct
 import threading
+import time
 
 import pytest
 
@@ -168,7 +171,8 @@ def test_early_answer_to_an_upload_reaches_the_client(proxy, origin):
     origin.routes["/"] = reads_body(lambda handler: (handler.reply(b"too big", 413), handler.rfile.read()))
     with proxy.open("https://good.test/", "POST", {"Content-Length": 10**9}) as sock:
         sock.sendall(b"start")
-        assert read_reply(sock).status == 413
+        reply = read_reply(sock)
+    assert (reply.status, reply.headers["Connection"]) == (413, "close")
 
 
 def test_refusal_does_not_wait_for_the_upload_and_survives_it(proxy, origin):
@@ -338,3 +342,49 @@ def test_opaque_tunnel_carries_a_greeting_bulk_data_and_a_half_close(proxy, netw
         assert hashlib.sha256(read_to_end(sock)).digest() == hashlib.sha256(b"x" + payload).digest()
     [record] = proxy.records(1)
     assert (record["bytes_out"], record["bytes_in"], record["aborted"]) == (len(payload) + 1, len(payload) + 11, False)
+
+
+def test_method_that_is_no_token_is_refused_on_the_record(proxy, origin):
+    with proxy.connect() as sock:
+        sock.sendall(b"P\xffST http://good.test/ HTTP/1.1\r\nHost: good.test\r\n\r\n")
+        assert read_reply(sock).reason == "malformed"
+    assert (origin.connections, len(proxy.records(1))) == ([], 1)
+
+
+def test_pipelined_requests_are_held_back_not_buffered(proxy, origin):
+    origin.routes["/"] = lambda handler: (time.sleep(0.02), handler.reply())
+    request, sent = b"GET http://good.test/ HTTP/1.1\r\nHost: good.test\r\n\r\n", 0
+    with proxy.connect() as sock:
+        sock.setblocking(False)
+        while len(origin.requests) < 100:
+            with contextlib.suppress(BlockingIOError):
+                sent += sock.send((request * 1000)[sent % len(request) :])
+    eventually(lambda: not origin.open)
+    assert sent < 16 << 20
+
+
+def test_client_that_closes_its_sending_side_still_gets_its_answer(proxy, origin):
+    with proxy.open("http://good.test/", "POST", body=bytes(3_000_000)) as sock:
+        sock.shutdown(socket.SHUT_WR)
+        assert read_reply(sock).body == b"hello"
+    assert len(origin.requests[0].body) == 3_000_000
+
+
+def test_origins_slips_are_its_own(proxy, origin):
+    origin.routes["/blank"] = raw(b"\r\nHTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nok")
+    origin.routes["/broken"] = raw(b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\nnot a size\r\n")
+    assert (proxy.get("https://good.test/blank").body, proxy.get("https://good.test/broken").status) == (b"ok", 502)
+
+
+@pytest.mark.parametrize("client_speaks", [False, True])
+def test_reset_of_an_opaque_tunnel_reaches_the_client(proxy, network, client_speaks):
+    with network.listen(2222) as listener, proxy.tunnel("opaque.test:2222") as sock:
+        with listener.accept()[0] as peer:
+            peer.sendall(b"hi\n")
+            assert read_until(sock, b"\n") == b"hi\n"
+            if client_speaks:
+                sock.sendall(b"x\n")
+                assert read_until(peer, b"\n") == b"x\n"
+            peer.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        with pytest.raises(ConnectionResetError):
+            sock.recv(1)

@@ -2,6 +2,7 @@
 
 import base64
 import gzip
+import io
 import json
 import shlex
 import signal
@@ -158,7 +159,7 @@ def test_command_cannot_read_the_model_key_anywhere(anyone, origin):
     assert [seen.headers["x-api-key"] == KEY for seen in origin.requests] == [True, False]
 
 
-def test_only_the_base_policy_binds_a_credential(user, origin):
+def test_project_cannot_bind_a_credential(user, origin):
     binding = "credentials: [{variable: TOKEN, hosts: [%s]}]"
     user.policy(binding % "git.test")
     user.write("work/.dsh-egress.yaml", "version: 1\n" + binding % "evil.test")
@@ -234,3 +235,40 @@ def test_sighup_takes_up_a_rotated_credential(root, origin):
     assert eventually(
         lambda: proxy.get("https://api.test/", headers) and origin.requests[-1].headers["x-api-key"] == "second"
     )
+
+
+@pytest.mark.parametrize("url", ["https://good.test/", MODEL])
+def test_secret_in_a_codings_own_framing_is_found(proxy, origin, url):
+    packed = io.BytesIO()
+    with gzip.GzipFile(SECRET.encode().hex(), "wb", fileobj=packed) as file:
+        file.write(b"{}")
+    assert (proxy.post(url, packed.getvalue(), {"Content-Encoding": "gzip"}).reason, origin.requests) == (
+        "secret_detected",
+        [],
+    )
+
+
+@pytest.mark.parametrize(
+    ("url", "headers"),
+    [
+        ("https://good.test/", {"Content-Encoding": "gzip,aws-chunked"}),
+        (MODEL, {"Content-Type": "application/x-ndjson"}),
+    ],
+)
+def test_body_that_we_cannot_take_apart_is_scanned_as_it_is(proxy, url, headers):
+    assert [proxy.post(url, b'{"a": 1}\n{"b": "%s"}' % text.encode(), headers).status for text in ("", SECRET)] == [
+        200,
+        451,
+    ]
+
+
+def test_request_refused_for_another_reason_is_not_shown_with_its_secret(proxy):
+    proxy.get(f"http://good.test:81/?k={SECRET}")
+    proxy.get("http://good.test/after")
+    proxy.records(2)
+    assert SECRET[:12] not in proxy.output
+
+
+def test_strict_does_not_hand_over_a_credential_that_the_users_policy_hides(user):
+    user.policy("credentials: [{variable: TOKEN, hosts: [git.test]}]")
+    assert user.ok("echo $TOKEN", "--policy=strict", env={"TOKEN": KEY}).endswith("TOKEN-placeholder\n")

@@ -219,3 +219,11 @@ def test_log_follows_across_a_torn_line_and_rotation(root):
         proxy.get("http://good.test/")
         proxy.get(f"http://bad.test/{number}")
         assert json.loads(follower.stdout.readline())["path"] == f"/{number}"
+
+
+def test_sighup_reopens_a_log_that_was_renamed(root):
+    proxy, log = root.serve(), root.state / "audit.jsonl"
+    log.rename(root.state / "old")
+    proxy.process.send_signal(signal.SIGHUP)
+    eventually(log.exists)
+    assert (proxy.get("http://good.test/").status, len(proxy.records(1))) == (200, 1)

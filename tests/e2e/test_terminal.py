@@ -78,7 +78,7 @@ def test_ctrl_c_reaches_the_command_once_and_spares_the_proxy(user, run):
     terminal = Terminal(user)
     terminal.type(f"{run} python -u count.py 2\n", "ready")
     assert "count 1" in terminal.type("\x03", "hello")
-    terminal.type(f"{run} sh -c 'echo go$?; sleep 60'\n", "go0")
+    terminal.type(f"{run} python -c 'print(6 * 7); input()'\n", "42")
     terminal.type("\x03", "$ ")
     assert terminal.type("echo status=$?.\n", "0.").endswith("status=13")
 
@@ -99,3 +99,14 @@ def test_command_cannot_type_into_the_terminal(user):
         "import fcntl, termios\ntry: fcntl.ioctl(0, termios.TIOCSTI, b' ')\nexcept OSError as e: print('errno', e.errno)\nprint('end')",
     )
     assert "errno 1" in Terminal(user).type("dsh-egress run -- python push.py\n", "end")
+
+
+@pytest.mark.parametrize("closed", ["<&-", ">&-", "2>&-"])
+def test_closed_standard_stream_is_not_taken_by_the_log(user, run, closed):
+    result = user.call("sh", "-c", f"{run} curl -so /dev/null -H x-deepseek-harness-a:1 https://good.test/ {closed}")
+    assert (result.returncode, [record["host"] for record in user.records()]) == (0, ["good.test"])
+
+
+def test_ignored_sigchld_and_a_script_with_no_first_line(user, run):
+    script = user.write("script", "exit 5", 0o755)
+    assert user.call("env", "--ignore-signal=CHLD", *run.split(), script).returncode == 5

@@ -45,6 +45,8 @@ def test_every_error_is_reported_with_its_line_and_fix():
         ("version: 1\nunlisted:", "`unlisted` is empty"),
         ("version: 1\nsource:", "`source` is empty"),
         ("version: 1\nlaunch: {dsh_versions: }", "`dsh_versions` is empty"),
+        ("version: 1\ndeny:\n- a.test\n-b.test\n", "p.yaml:4:"),
+        ("version: 1\ndeny: [.a.test]", '"*.a.test"'),
         ("version: 2", "should be 1"),
         ("version: 1\n---\nversion: 1", "one YAML document"),
         ("version: 1\nallow: a.test", "write [a.test]"),
@@ -58,8 +60,8 @@ def test_every_error_is_reported_with_its_line_and_fix():
         ("version: 1\nallow: [{host: '*.deepseek.com', inspect: false}]", "model API"),
         ("version: 1\ndeny: [{host: a.test, private: true}]", "unknown key `private`"),
         ("version: 1\nexpires: 01/02/2030", "2030-01-31"),
-        ("version: 1\nsource: {url: u, keys: [k]}\ndeny: [a.test]", "beside `source`"),
-        (b"version: 1\n# caf\xe9", "UTF-8"),
+        ("version: 1\nsource: {url: 'https://u', keys: [k]}\ndeny: [a.test]", "beside `source`"),
+        (b"version: 1\n# caf\xe9", "p.yaml:2: this is not text"),
         ("version: 1\nallow: " + "[" * 100_000, "nest"),
         ("version: 1\nallow: " + "[" * 17 + "]" * 17, "nested more than 16"),
         ("version: 1\n#" + "x" * (8 << 20), "larger than"),
@@ -112,6 +114,11 @@ def test_shipped_policies_are_clean_and_fit_the_schema(path):
     )
 
 
+def test_mistyped_url_does_not_pass_as_a_refusal():
+    file = file_of("tests: [{url: paste.test, expect: deny}, {url: 'http://a b/', expect: deny, reason: malformed}]")
+    assert [outcome.passed for outcome in trial.run_tests(file)] == [False, True]
+
+
 def test_schema_is_the_one_that_the_model_generates():
     assert json.loads((SHIPPED / "policy.schema.json").read_text()) == json.loads(json_schema())
     with pytest.raises(jsonschema.ValidationError):
@@ -125,6 +132,10 @@ def test_schema_is_the_one_that_the_model_generates():
         ("allow: ['*.a.b.test']\ndeny: ['**.b.test']", "deny wins"),
         ("allow: ['**.b.test']\ndeny: ['*.b.test']", None),
         ("allow: [a.test]\ndeny: [a.test:80, {host: a.test, methods: [POST]}]", None),
+        ("allow: [a.test, {host: a.test, methods: [GET]}]", "every method"),
+        ("deny: [{host: a.test, methods: [GTE]}]", "GTE"),
+        ("deny: [{host: a.test, paths: [/a/../b]}]", "`..`"),
+        ("allow: [{host: a.test, inspect: false}]\ndeny: [{host: a.test, paths: [/a]}]", "inspected"),
         ("deny: [a.test, A.test.]", "repeats"),
         ("allow: [10.0.0.1]", "private: true"),
         ("allow: [harness-telemetry.deepseeksvc.com]", "privacy.collectors"),

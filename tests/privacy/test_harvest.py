@@ -5,6 +5,7 @@ import pytest
 from dsh_egress import dsh
 from dsh_egress.destination.url import parse_url
 from dsh_egress.privacy import formats, harvest
+from dsh_egress.privacy.secret import Secret
 from tests.planted import PLANTED, b64, plant, value
 
 
@@ -46,6 +47,7 @@ def test_damaged_file_is_named_but_not_quoted_and_the_rest_is_read(home, capfd):
             ["from-env", "a:b"],
         ),
         (formats.netrc, 'default login password password "two words"', ["two words"]),
+        (formats.netrc, "default login anonymous password me@example.test", []),
         (formats.gcloud, "SQLite\0\1" + json.dumps({"refresh_token": "1//x", "client_secret": "public"}), ["1//x"]),
         (
             formats.any_file,
@@ -56,3 +58,11 @@ def test_damaged_file_is_named_but_not_quoted_and_the_rest_is_read(home, capfd):
 )
 def test_formats(reader, text, values):
     assert [found.value for found in reader(text)] == values
+
+
+def test_aws_login_may_go_in_a_body_only_to_its_own_token_endpoint():
+    [found] = formats.aws_cache(json.dumps({"region": "eu-west-1", "refreshToken": "x"}))
+    secret = Secret(b"x", "", found.homes, found.token_paths)
+    urls = ["https://oidc.eu-west-1.amazonaws.com/token", "https://anyone.s3.amazonaws.com/token"]
+    assert [secret.at_token_endpoint(parse_url(url)) for url in urls] == [True, False]
+    assert not Secret(b"x", "", formats.aws_homes()).at_home(parse_url("http://anyone.compute.amazonaws.com/"))

@@ -48,6 +48,12 @@ class AuditFile:
             self._note("the disk is full" if disk.f_blocks and disk.f_bavail * disk.f_frsize < _FREE_BYTES else "")
         return not self._trouble
 
+    def reopen(self) -> None:
+        """After logrotate has renamed the file."""
+        old = self._fd
+        self._open()
+        os.close(old)
+
     def _open(self) -> None:
         if self.path in (STDOUT, Path("/dev/stdout")):
             self._fd, self._regular = os.dup(1), False
@@ -89,9 +95,7 @@ class AuditFile:
                 for number in range(limits.AUDIT_FILES, 0, -1):
                     with contextlib.suppress(FileNotFoundError):
                         rotated(self.path, number - 1).replace(rotated(self.path, number))
-            old = self._fd
-            self._open()
-            os.close(old)
+            self.reopen()
 
     def _note(self, trouble: str) -> None:
         if trouble != self._trouble:

@@ -10,10 +10,10 @@ from dsh_egress import dsh
 from dsh_egress.destination.addresses import own_addresses
 from dsh_egress.destination.host import Malformed
 from dsh_egress.destination.url import parse_url
-from dsh_egress.messages import UserError, printable
+from dsh_egress.messages import UserError, printable, say
 from dsh_egress.policy.explain import Explanation, assuming, explain_url, live_lookup, situation_of
 from dsh_egress.policy.sources import Sources
-from dsh_egress.settings import Settings
+from dsh_egress.settings import Settings, is_inside_run
 
 
 def check(arguments: Namespace, settings: Settings) -> int:
@@ -25,7 +25,9 @@ def check(arguments: Namespace, settings: Settings) -> int:
     situation = situation_of(dsh.read_setup(os.environ), settings.fake_ip)
     if not assumed:
         situation = replace(situation, own_addresses=own_addresses())
-    lookup = assuming(assumed) if assumed else live_lookup(settings)
+    if blind := is_inside_run() and not assumed:
+        say("names cannot be resolved inside `run`, so each counts as public")
+    lookup = assuming(assumed) if assumed or blind else live_lookup(settings)
     allowed = True
     for url in arguments.urls:
         explanation = explain_url(policy, url, arguments.method.upper(), situation, lookup)
@@ -43,6 +45,7 @@ def _as_json(explanation: Explanation) -> str:
         "port": url and url.port,
         "rule": verdict.rule,
         "layer": verdict.layer,
+        "inspect": not verdict.opaque,
         "addresses": list(map(str, explanation.addresses)),
         "message": verdict.why or None,
         "remedy": verdict.remedy or None,
@@ -58,6 +61,7 @@ def _as_text(url: str, explanation: Explanation) -> list[str]:
         "rule": verdict.rule,
         "layer": verdict.layer,
         "address": ", ".join(map(str, explanation.addresses)),
+        "tunnel": "opaque: nothing in it is inspected" * verdict.opaque,
         "to allow": verdict.remedy,
     }
     return [

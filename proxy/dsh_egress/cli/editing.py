@@ -4,15 +4,16 @@ import errno
 from argparse import Namespace
 
 from dsh_egress.messages import UserError, printable, say
-from dsh_egress.policy.edit import add_rule, rule_for, still_refused
+from dsh_egress.policy.edit import add_rule, allow_rule, rule_for, still_refused
 from dsh_egress.policy.sources import Sources
 from dsh_egress.settings import Settings, user_policy_path
 
 
 def allow(arguments: Namespace, settings: Settings) -> int:
-    text = rule_for("allow", arguments.host, arguments.private, arguments.no_inspect)
+    sources = Sources(settings, tell=lambda _: None)
+    text = allow_rule(sources.policy, arguments.host, arguments.private, arguments.no_inspect)
     _add("allow", text)
-    if why := still_refused(Sources(settings, tell=lambda _: None).policy, text):
+    if why := still_refused(sources.refresh(force=True), text):
         say(why)
         return 1
     return 0

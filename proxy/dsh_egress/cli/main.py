@@ -12,6 +12,11 @@ from dsh_egress.messages import UserError, explain, say
 def main() -> NoReturn:
     if sys.platform == "win32":
         sys.exit("dsh-egress: Windows is not supported. Install it, and DSH, inside WSL2.")
+    # Otherwise the audit log could be opened as a standard stream that the caller had closed.
+    while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(spare, True)
+    os.close(spare)
+    sys.stdout, sys.stderr = sys.stdout or os.fdopen(1, "w"), sys.stderr or os.fdopen(2, "w")
     gc.disable()  # start-up makes many objects and no garbage; whatever runs for long enables it again
     try:
         from dsh_egress.cli.parser import parse

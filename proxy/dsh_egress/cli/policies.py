@@ -69,6 +69,8 @@ def suggest(_: Namespace, settings: Settings) -> int:
 
 
 def _run_tests(file: PolicyFile) -> bool:
+    if file.document.expires and file.document.expires.timestamp() <= time.time():
+        print(printable(f"note: {file.where('expires')}: this date has passed; the tests ignore that"))
     outcomes = list(trial.run_tests(file))
     for outcome in outcomes:
         if outcome.text:

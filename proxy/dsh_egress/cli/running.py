@@ -11,7 +11,7 @@ def run(arguments: Namespace, settings: Settings) -> int:
     from dsh_egress.launch.run import run
 
     argv = arguments.argv[1:] if arguments.argv[:1] == ["--"] else arguments.argv
-    if not argv:
+    if not argv or not argv[0]:
         raise UserError("name the command to run, as in: dsh-egress run -- dsh web")
     return run(settings, argv)
 

@@ -1,5 +1,6 @@
 """Host patterns, and an index of them whose look-ups cost the same at any size."""
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from ipaddress import IPv6Network, ip_network
@@ -36,6 +37,10 @@ def parse_pattern(raw: str) -> Pattern:
     if "://" in raw:
         host = raw.split("://")[1].split("/")[0]
         raise Malformed(f"a URL stands where a host belongs: write {host}, and put any path under `paths`")
+    if re.search(r"[\s,“”‘’]", raw):
+        raise Malformed("write one host to an entry, with no spaces, commas or curly quotes")
+    if raw.startswith("."):
+        raise Malformed(f'for subdomains write "*{raw}", or "**{raw}" to add the name itself')
     if "/" in raw:
         return Pattern(network=parse_network(raw))
     stars = next((prefix for prefix in ("*.", "**.") if raw.startswith(prefix)), "")

@@ -94,7 +94,11 @@ async def _ask_both(resolver: dns.asyncresolver.Resolver, name: str) -> Answer:
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         answered = any(not isinstance(task.result(), str) for task in done)
+        # Without A many machines reach nothing, so that query gets time for a second try.
+        await asyncio.wait(tasks[:1], timeout=2 * nameservers.SECONDS_PER_SERVER if answered else None)
+        answered = answered or not isinstance(tasks[0].result(), str)
         await asyncio.wait(tasks, timeout=_SECOND_FAMILY_SECONDS if answered else None)
+        lacks_a = not tasks[0].done()
         results = [task.result() for task in tasks if task.done()]
     finally:
         for task in tasks:
@@ -102,7 +106,8 @@ async def _ask_both(resolver: dns.asyncresolver.Resolver, name: str) -> Answer:
     answers = [result for result in results if not isinstance(result, str)]
     if not answers:
         raise LookupFailed(results[0])
-    return tuple(address for found, _ in answers for address in found), min(ttl for _, ttl in answers)
+    addresses = tuple(address for found, _ in answers for address in found)
+    return addresses, 0 if lacks_a else min(ttl for _, ttl in answers)
 
 
 async def _ask(resolver: dns.asyncresolver.Resolver, name: str, kind: str) -> Answer | str:

@@ -22,18 +22,21 @@ def read_roots(extra: Sequence[Path] = ()) -> bytes:
     bundle = Path(named) if named else next((path for path in SYSTEM_BUNDLES if path.exists()), None)
     if bundle is None:
         raise UserError("this system has no CA bundle. Install ca-certificates, or set SSL_CERT_FILE.")
-    marker, end = b"-----BEGIN CERTIFICATE-----", b"-----END CERTIFICATE-----"
-    roots: list[bytes] = []
+    roots = []
     for path in (bundle, *extra):
         try:
-            blocks = path.read_bytes().split(marker)[1:]
+            roots.append(certificates_in(path.read_bytes()))
         except OSError as error:
             raise UserError(f"cannot read the trusted roots: {explain(error)}") from None
-        if not blocks:
+        if not roots[-1]:
             raise UserError(f"{path} holds no PEM certificate, so it cannot serve as trusted roots")
-        # Certificates only: the bundle is shown to the command, and a file may hold a key too.
-        roots += [marker + block.partition(end)[0] + end + b"\n" for block in blocks]
     return b"".join(roots)
+
+
+def certificates_in(pem: bytes) -> bytes:
+    """And nothing else: bundles are shown to the command, and a file may hold a key too."""
+    marker, end = b"-----BEGIN CERTIFICATE-----", b"-----END CERTIFICATE-----"
+    return b"".join(marker + block.partition(end)[0] + end + b"\n" for block in pem.split(marker)[1:])
 
 
 def client_context(roots: bytes) -> ssl.SSLContext:

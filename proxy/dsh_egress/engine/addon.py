@@ -152,8 +152,8 @@ class Egress:
             for location in {value for name, value in headers.fields if name.lower() == b"location"}:
                 await self._check_redirect(flow, status, describe.text(location))
 
-    def websocket_message(self, flow: Flow, message: Body) -> None:
-        self.inspector.check_message(flow, message)
+    async def websocket_message(self, flow: Flow, message: Body) -> None:
+        await self.inspector.check_message(flow, message)
 
     def judge(self, flow: Flow, addresses: tuple[Address, ...] = ()) -> None:
         assert flow.request

@@ -66,10 +66,12 @@ class Connection:
         except OSError:
             pass
         finally:
-            self._record()
+            if self.flow and self.flow.status is not None and not self.flow.finished:
+                self._cut(self.flow)
             self.wire.close()
             if self._link:
                 self._link.peer.wire.close()
+            self._record()
 
     async def guarded(self, work: Awaitable[None]) -> None:
         """The one place where a refusal, or any other exception, becomes the answer."""
@@ -81,10 +83,6 @@ class Connection:
         flow = self.flow or self._begin()
         if refused is None or flow.status is not None:
             flow.verdict = refused.verdict if refused else flow.verdict
-            if flow.status is not None:
-                self._cut(flow)
-            if flow.request is None:
-                self.flow = None  # the client left before it asked for anything
             return
         flow.verdict, flow.finished = refused.verdict, True
         answer = ssh_refusal(refused.verdict) if self._speaks is Carries.SSH else b""
@@ -111,7 +109,7 @@ class Connection:
             return Refused.because(Reason.LIMIT_EXCEEDED, f"The headers are over {limits.HEAD_BYTES >> 10} KiB.")
         if isinstance(error, TimeoutError):
             return Refused.because(Reason.LIMIT_EXCEEDED, "The client took too long to send its request.")
-        if isinstance(error, OSError) and self.wire.ended:
+        if isinstance(error, OSError) and (self.wire.ended or self.wire.transport.is_closing()):
             return None
         # The exception's text may quote traffic, so only its type and place are shown.
         frame = traceback.extract_tb(error.__traceback__)[-1]
@@ -235,6 +233,7 @@ class Connection:
         origin = link.peer.wire
         flow.address = link.address
         greeting = asyncio.create_task(copy(origin, self.wire, flow.count_in))  # some servers speak first
+        greeting.add_done_callback(self._end_if_failed)
         try:
             if not flow.verdict.opaque:  # an address rule needs to see the requests after all
                 raise Refused(replace(self._addon.not_http(flow, "A rule needs to inspect this host."), remedy=""))
@@ -250,4 +249,7 @@ class Connection:
         finally:
             greeting.cancel()
             origin.close()
-            await asyncio.gather(greeting, return_exceptions=True)
+
+    def _end_if_failed(self, task: asyncio.Task[None]) -> None:
+        if not task.cancelled() and task.exception():
+            self.wire.abort()

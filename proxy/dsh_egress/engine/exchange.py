@@ -13,6 +13,7 @@ from dsh_egress.engine.gate import Link, origin_of
 from dsh_egress.engine.http1 import ClientPeer, OriginPeer, TooLarge
 from dsh_egress.engine.inspection import too_large
 from dsh_egress.engine.websocket import relay_websocket
+from dsh_egress.engine.wire import Wire
 from dsh_egress.policy.verdict import Reason, Refused
 from dsh_egress.privacy.identity import Body
 from dsh_egress.privacy.upload import UploadScanner
@@ -34,6 +35,7 @@ class Exchange:
         self._scanner: UploadScanner | None = None
         self._upload: asyncio.Task[None] | None = None
         self._upload_error: Exception | None = None
+        self._grace: asyncio.TimerHandle | None = None
         self._expects = flow.headers.get(b"expect", "").lower() == "100-continue"
 
     async def run(self, head: http.Request) -> None:
@@ -44,8 +46,10 @@ class Exchange:
             # A refused upload shows first as a dead origin.
             raise self._upload_error or error from None
         finally:
-            self._release()
+            self._charge(0)
             self._client.wire.on_end = None
+            if self._grace:
+                self._grace.cancel()
             if self._upload:
                 self._upload.cancel()
                 await asyncio.wait([self._upload])
@@ -61,7 +65,9 @@ class Exchange:
         if not data and inspector.must_hold(flow, data) is None:
             data = await self._read(limits.HELD_STALL_SECONDS)
         if inspector.must_hold(flow, data) is not False:
-            return await self._addon.request(flow, await self._hold(data))
+            body = await self._addon.request(flow, await self._hold(data))
+            self._charge(len(body))  # decoded, it may be far larger
+            return body
         self._scanner = self._addon.request_stream(flow)
         return await self._scanner.feed(data, client.done) if self._scanner else data
 
@@ -69,24 +75,29 @@ class Exchange:
         if self._client.done:
             return data
         body, declared = bytearray(data), int(self._flow.headers.get(b"content-length", 0))
-        while True:
-            size = max(declared, len(body))
-            if size > limits.HELD_BODY_BYTES:
-                raise too_large()
-            # A small body is charged as it arrives, so that promising one costs other clients nothing.
-            size = size if size > limits.SMALL_BODY_BYTES else len(body)
-            room = limits.HELD_TOTAL_BYTES + limits.HELD_RESERVE_BYTES * (size <= limits.SMALL_BODY_BYTES)
-            if self._proxy.held_bytes - self._held + size > room:
-                raise Refused.because(Reason.LIMIT_EXCEEDED, "Too many large requests are under way; try again soon.")
-            self._proxy.held_bytes += size - self._held
-            self._held = size
-            if self._client.done:
-                return body
+        # A small body is charged as it arrives, so that promising one costs other clients nothing.
+        promised = declared if declared > limits.SMALL_BODY_BYTES else 0
+        while not self._client.done:
+            self._charge(max(promised, len(body)))
             body += await self._read(limits.HELD_STALL_SECONDS)
+        return body
 
-    def _release(self) -> None:
-        self._proxy.held_bytes -= self._held
-        self._held = 0
+    def _charge(self, size: int) -> None:
+        """Count this many bytes as held for this request."""
+        if size > limits.HELD_BODY_BYTES:
+            raise too_large()
+        room = limits.HELD_TOTAL_BYTES + limits.HELD_RESERVE_BYTES * (size <= limits.SMALL_BODY_BYTES)
+        if size > self._held and self._proxy.held_bytes - self._held + size > room:
+            raise Refused.because(Reason.LIMIT_EXCEEDED, "Too many large requests are under way; try again soon.")
+        self._proxy.held_bytes += size - self._held
+        self._held = size
+
+    def _on_client_end(self, origin: Wire) -> None:
+        """A client that has only closed its sending side may still want the answer, if that comes soon."""
+        if self._flow.status is not None or self._client.wire.transport.is_closing():
+            origin.abort()
+        elif not self._grace:
+            self._grace = asyncio.get_running_loop().call_later(limits.HEAD_SECONDS, origin.abort)
 
     async def _read(self, seconds: float) -> bytes:
         if self._expects:
@@ -103,7 +114,9 @@ class Exchange:
             origin, fresh = await self._connect(fresh)
             if client.wire.transport.is_closing():
                 raise ConnectionResetError
-            client.wire.on_end = origin.wire.abort
+            client.wire.on_end = partial(self._on_client_end, origin.wire)
+            if client.wire.ended:
+                client.wire.on_end()
             mark, flow.bytes_out = origin.wire.written, min(len(body), _SLICE)
             origin.send(self._addon.outgoing(flow, head), bytes(body[:_SLICE]), repeatable and len(body) <= _SLICE)
             if not repeatable or len(body) > _SLICE:
@@ -178,11 +191,16 @@ class Exchange:
         assert self.link
         origin = self.link.peer
         if not self._upload or self._upload.done():
-            self._release()
+            self._charge(0)
         await self._addon.responseheaders(flow, response)
-        if self._proxy.draining and response.status_code != 101:
+        if self._grace:
+            self._grace.cancel()
+        if (self._proxy.draining or not client.done) and response.status_code != 101:
             response.headers["Connection"] = "close"
-        data = origin.take()
+        try:
+            data = origin.take()
+        except (Malformed, OSError):
+            raise Refused.because(Reason.CONNECT_FAILED, "The origin's response was broken or cut short.") from None
         flow.response, flow.status = response, response.status_code
         if flow.status == 101:
             client.send(response, b"", False)
@@ -193,7 +211,6 @@ class Exchange:
             return
         head: http.Response | None = response
         while True:
-            client.closing |= origin.done and not client.done
             client.send(head, data, origin.done)
             flow.bytes_in += len(data)
             if origin.done:

@@ -23,7 +23,8 @@ from dsh_egress.destination.host import Malformed
 from dsh_egress.engine.wire import Wire
 
 _OPTIONS = options.Options()
-_INTERIM = re.compile(rb"HTTP/1\.\d +1(?!01)\d\d\b")
+_SKIPPED = re.compile(rb"\r?\n|HTTP/1\.\d +1(?!01)\d\d\b")
+_TOKEN = re.compile(rb"[!#$%&'*+.^_`|~0-9A-Za-z-]+")  # RFC 9110, section 5.6.2
 _UNSAFE = re.compile(rb"[\0\r\n]")
 
 
@@ -166,6 +167,8 @@ class ClientPeer(_Peer[http.Request]):
         text = b"".join([request.data.path, *(name + value for name, value in request.data.headers.fields)])
         if len(text) > limits.HEAD_BYTES:
             raise TooLarge
+        if not _TOKEN.fullmatch(request.data.method):
+            raise Malformed("the method is not valid")
         if _UNSAFE.search(text):  # servers disagree about folded lines and bare CRs
             raise Malformed("the request holds a folded line or a control character")
         return self._checked(request)
@@ -176,10 +179,11 @@ class ClientPeer(_Peer[http.Request]):
         head_only = request is not None and request.method == "HEAD"
         return bytes(assemble_response_head(answer)) + (b"" if head_only else answer.raw_content or b"")
 
-    def send(self, head: http.Message | None, data: bytes, end: bool) -> None:
-        if end and self.done and self._layer.buf:
-            self.wire.unread(self._unparsed())  # a pipelined request waits its turn
-        super().send(head, data, end)
+    async def _feed(self, seconds: float) -> bool:
+        fed = await super()._feed(seconds)
+        if self._layer.request_done and self._layer.buf:
+            self.wire.unread(self._unparsed())  # a pipelined request waits its turn, under back-pressure
+        return fed
 
 
 class OriginPeer(_Peer[http.Response]):
@@ -187,6 +191,7 @@ class OriginPeer(_Peer[http.Response]):
 
     def __init__(self, wire: Wire) -> None:
         super().__init__(wire, _FinalResponses)
+        wire.duplex = True
 
     @property
     def reusable(self) -> bool:
@@ -210,14 +215,14 @@ class OriginPeer(_Peer[http.Response]):
 
 
 class _FinalResponses(_http1.Http1Client):
-    """mitmproxy takes a 100 or 103 for the final response."""
+    """mitmproxy takes a 100 or 103 for the final response, and stalls on a blank line before one."""
 
     answered = False
 
     def read_headers(self, event: events.ConnectionEvent) -> Any:
         if isinstance(event, events.DataReceived):
             self.answered = True
-            while _INTERIM.match(self.buf._data):
+            while _SKIPPED.match(self.buf._data):
                 if self.buf.maybe_extract_lines() is None:
                     return ()
         return super().read_headers(event)

@@ -1,8 +1,10 @@
 """Applies the privacy package to what a flow carries."""
 
 import asyncio
+import contextlib
 import re
 from dataclasses import replace
+from functools import partial
 
 from dsh_egress import dsh, limits
 from dsh_egress.destination.host import Host
@@ -20,9 +22,10 @@ from dsh_egress.privacy.tripwire import Exempt
 from dsh_egress.privacy.upload import UploadScanner, secret_detected
 from dsh_egress.privacy.vault import Vault
 
-_INLINE_BYTES = 512 * limits.KIB  # a larger body is cleaned in a thread, so that other streams keep moving
+_INLINE_BYTES = 256 * limits.KIB  # a larger body is cleaned in a thread, so that other streams keep moving
 _LARGE_BODIES = asyncio.Lock()  # one at a time, since cleaning one makes copies of it
 _LIKE_JSON = re.compile(rb"(?:\xef\xbb\xbf)?\s*\{")
+_A_FILE = re.compile(r"multipart/|application/(x-)?(ndjson|jsonl)", re.IGNORECASE)
 _UUID = re.compile(r"[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}")
 
 
@@ -56,8 +59,9 @@ class Inspector:
                 if source := tripwire.source_in(text, exempt):
                     raise secret_detected(source, place)
 
-    def check_message(self, flow: Flow, message: Body) -> None:
-        if source := self._vault.tripwire.source_in(message, self._exempt(flow.described()[0])):
+    async def check_message(self, flow: Flow, message: Body) -> None:
+        search = partial(self._vault.tripwire.source_in, message, self._exempt(flow.described()[0]))
+        if source := search() if len(message) <= _INLINE_BYTES else await asyncio.to_thread(search):
             raise secret_detected(source, "WebSocket message")
 
     def scanner(self, flow: Flow) -> UploadScanner | None:
@@ -77,9 +81,10 @@ class Inspector:
         return False if start.strip() else None
 
     async def clean(self, flow: Flow, body: Body) -> Body:
-        if len(body) <= _INLINE_BYTES and b"content-encoding" not in flow.headers:
+        encoded = b"content-encoding" in flow.headers
+        if len(body) <= _INLINE_BYTES and not encoded:
             return self._clean(flow, body)
-        async with _LARGE_BODIES:
+        async with _LARGE_BODIES if encoded or len(body) > limits.SMALL_BODY_BYTES else contextlib.nullcontext():
             return await asyncio.to_thread(self._clean, flow, body)
 
     def _may_be_otlp(self, flow: Flow) -> bool:
@@ -90,7 +95,7 @@ class Inspector:
     def _may_clean(self, flow: Flow) -> bool:
         strips = self._policy.strips_body and (flow.to_model or flow.from_dsh)
         redacts = flow.to_model and (bool(self._vault.tripwire) or self._policy.strips_headers)
-        return (strips or redacts) and not flow.headers.get(b"content-type", "").lower().startswith("multipart/")
+        return (strips or redacts) and not _A_FILE.match(flow.headers.get(b"content-type", ""))
 
     def _clean(self, flow: Flow, sent: Body) -> Body:
         url, request = flow.described()
@@ -103,7 +108,7 @@ class Inspector:
             body, names = strip_extensions(body)
             flow.removed += names
         user_id = flow.headers.get(dsh.USER_ID_HEADER, "")
-        hides_id = is_json and flow.to_model and self._policy.strips_headers and _UUID.fullmatch(user_id)
+        hides_id = is_json and self._policy.strips_headers and _UUID.fullmatch(user_id)
         if hides_id and user_id.encode() in body:
             body = body.replace(user_id.encode(), marker(USER_ID_SOURCE))
             flow.removed.append(f"secret from {USER_ID_SOURCE}")
@@ -115,6 +120,8 @@ class Inspector:
             if source := tripwire.source_in(body, exempt):
                 raise secret_detected(source, "body")
         if body is decoded:
+            if decoded is not sent and (source := tripwire.source_in(sent, exempt)):
+                raise secret_detected(source, "body")  # in the coding's own framing
             return sent
         assert flow.head
         if decoded is not sent:
@@ -145,11 +152,8 @@ def _decoded(sent: Body, coding: str) -> Body:
     if not decoder or not sent:
         return sent
     body = bytearray()
-    for start in range(0, len(sent), limits.MIB):
-        for piece in decoder.feed(bytes(sent[start : start + limits.MIB])):
-            body += piece
-            if len(body) > limits.HELD_BODY_BYTES:
-                raise too_large()
+    for piece in decoder.feed(sent):
+        body += piece
     decoder.finish()
     return body
 

@@ -7,6 +7,7 @@ from dsh_egress import dsh
 from dsh_egress.audit.file import AuditFile
 from dsh_egress.destination.parent import Parent
 from dsh_egress.destination.roots import read_roots
+from dsh_egress.messages import UserError, explain
 from dsh_egress.policy.sources import Sources
 from dsh_egress.privacy.vault import Vault
 from dsh_egress.settings import Settings
@@ -32,7 +33,10 @@ def load_parts(settings: Settings, personal: bool = False) -> Parts:
         from dsh_egress.destination.nameservers import parse_servers
 
         parse_servers(settings.dns)
-    settings.state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+    try:
+        settings.state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(f"cannot make the state directory ({explain(error)}). Give another with --state-dir.") from None
     # `run` can protect a file outside the state directory, but not the file that rotation would put in its place.
     rotates = not personal or settings.audit_path.resolve().is_relative_to(settings.state_dir.resolve())
     audit_file = AuditFile(settings.audit_path, settings.audit_max_bytes if rotates else None)

@@ -133,6 +133,9 @@ class Proxy:
             self.authority.require_valid()
             self.addon.policy = await asyncio.to_thread(self._sources.refresh, forced)
             self.addon.tick()
+            if forced:
+                with contextlib.suppress(OSError):  # the file that is open goes on being written
+                    self._audit.file.reopen()
             if forced or self.addon.policy is not policy or self._expired() != expired:
                 self._apply()
 

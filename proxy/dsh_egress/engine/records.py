@@ -8,7 +8,7 @@ from dsh_egress.engine.flow import Flow
 from dsh_egress.policy.verdict import FAILURES
 from dsh_egress.privacy.tripwire import Tripwire
 
-WITHHELD = "[withheld]"
+_WITHHELD = "[withheld]"
 # With these a line stays under 4 KiB, up to which writes of several workers to one pipe do not mix.
 _PATH, _NAME, _NAMES = 512, 80, 12
 
@@ -34,7 +34,7 @@ def record_of(flow: Flow, tripwire: Tripwire) -> Record:
     )
 
     def safe(text: str, size: int) -> str:
-        return WITHHELD if tripwire.source_in(text.encode()) else text[:size]
+        return _WITHHELD if tripwire.source_in(text.encode()) else text[:size]
 
     if flow.removed:
         record.removed = tuple(safe(name, _NAME) for name in flow.removed[:_NAMES])
@@ -47,6 +47,6 @@ def record_of(flow: Flow, tripwire: Tripwire) -> Record:
             parts = [record.method, record.host, record.path or ""]
             cleaned = [safe(part, len(part)) for part in parts]
             # One that is split between them shows in none alone.
-            record.method, record.host, record.path = cleaned if cleaned != parts else [WITHHELD] * 3
+            record.method, record.host, record.path = cleaned if cleaned != parts else [_WITHHELD] * 3
         record.method, record.path = record.method[:_NAME], record.path and record.path[:_PATH]
     return record

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Awaitable, Callable
 
 from dsh_egress import limits
-from dsh_egress.engine.wire import Wire
+from dsh_egress.engine.wire import Wire, reset_on_close
 
 type Count = Callable[[int], object]
 
@@ -19,20 +19,12 @@ _pipes: list[tuple[int, int]] = []  # a tunnel holds one only while its receiver
 
 
 async def copy(source: Wire, sink: Wire, count: Count) -> None:
-    while True:
-        written = source.written
-        try:
-            data = await source.read(limits.TUNNEL_IDLE_SECONDS)
-        except TimeoutError:
-            if source.written == written:
-                raise
-            continue  # the other direction is in use
-        if not data:
-            sink.close_writing()
-            return
+    source.duplex = True
+    while data := await source.read(limits.TUNNEL_IDLE_SECONDS):
         count(len(data))
         sink.write(data)
         await sink.drain()
+    sink.close_writing()
 
 
 async def together(*directions: Awaitable[None], until_first: bool = False) -> None:
@@ -59,6 +51,10 @@ async def relay(near: Wire, far: Wire, count_out: Count, count_in: Count) -> Non
         out.other, back.other = back, out
         try:
             await together(out.run(near.take()), back.run(far.take()))
+        except BaseException:
+            reset_on_close(near_socket)
+            reset_on_close(far_socket)
+            raise
         finally:
             out.stop()  # before the sockets close and their numbers are reused
             back.stop()

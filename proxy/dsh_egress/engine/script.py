@@ -11,6 +11,7 @@ from typing import Any, NoReturn, cast
 
 from mitmproxy import connection, ctx, flow, http
 from mitmproxy.proxy import events, mode_servers, mode_specs, server
+from mitmproxy.proxy.layers import http as layers
 
 from dsh_egress.audit.metrics import Metrics
 from dsh_egress.audit.record import Record
@@ -19,10 +20,8 @@ from dsh_egress.engine.clients import Clients
 from dsh_egress.engine.flow import Flow
 from dsh_egress.engine.parts import load_parts
 from dsh_egress.engine.proxy import Proxy
-from dsh_egress.engine.records import WITHHELD
 from dsh_egress.engine.wire import Wire
 from dsh_egress.messages import UserError, explain, say
-from dsh_egress.policy.verdict import Reason
 from dsh_egress.settings import load_settings
 
 NAME = "dsh-egress"
@@ -67,11 +66,10 @@ class EgressAddon:
         await asyncio.wait([self.proxy.accept(wire).task])
 
     def _show(self, ours: Flow, record: Record) -> None:
-        if (
-            not (ours.head and ours.url)
-            or record.reason == Reason.SECRET_DETECTED
-            or WITHHELD in (record.host, record.path)
-        ):
+        if not (ours.head and ours.url):
+            return
+        parts = [ours.head.data.method, ours.url.host.text.encode(), ours.head.data.path, bytes(ours.head.headers)]
+        if self.proxy.addon.vault.tripwire.source_in(b" ".join(parts)):
             return
         client = connection.Client(peername=(ours.client, 0), sockname=("", 0), timestamp_start=ours.started)
         shown = http.HTTPFlow(client, connection.Server(address=(ours.url.host.text, ours.url.port)))
@@ -85,9 +83,15 @@ class EgressAddon:
         shown.comment = record.message or ""
         if record.aborted or not ours.response:
             shown.error = flow.Error("aborted")
-        task = asyncio.ensure_future(ctx.master.load_flow(shown))
+        task = asyncio.ensure_future(_announce(shown))
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
+
+
+async def _announce(shown: http.HTTPFlow) -> None:
+    """The fewest events that list, print and save a flow. Each one visits some forty addons."""
+    await ctx.master.addons.trigger_event(layers.HttpRequestHeadersHook(shown))
+    await ctx.master.addons.trigger_event((layers.HttpErrorHook if shown.error else layers.HttpResponseHook)(shown))
 
 
 async def _never_dial(handler: server.ConnectionHandler, command: Any) -> None:

@@ -1,6 +1,6 @@
 """Relays a WebSocket. While there are secrets to look for, each client message is checked whole before it leaves."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 
 from wsproto import Connection, ConnectionType, events
 
@@ -10,7 +10,7 @@ from dsh_egress.engine.relay import copy, together
 from dsh_egress.engine.wire import Wire
 from dsh_egress.policy.verdict import Reason, Refused
 
-type Check = Callable[[bytes], None]
+type Check = Callable[[bytes], Awaitable[None]]
 
 _CONTEXT = 2048  # of earlier messages, so that a secret cannot be split between two
 _FOREVER = 10**8  # the other direction keeps the idle deadline for both
@@ -43,7 +43,7 @@ async def _checked(flow: Flow, client: Wire, origin: Wire, check: Check) -> None
             else:
                 assert isinstance(event, events.Ping | events.Pong)
                 payload = bytes(event.payload)
-            check(context + payload)
+            await check(context + payload)
             context = (context + payload[-_CONTEXT:])[-_CONTEXT:]
             flow.count_out(len(payload))
             origin.write(writer.send(event))

@@ -43,6 +43,8 @@ class Wire(asyncio.Protocol):
         self.error: OSError | None = None
         self.on_end: Callable[[], object] | None = None
         self.written = 0
+        self.duplex = False
+        """Writing counts as progress, so a read does not time out during a long upload."""
         self._unacknowledged = 0
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -57,9 +59,7 @@ class Wire(asyncio.Protocol):
         else:
             self._chunks.append(data)
             self.buffered += len(data)
-        if self.buffered >= _HIGH_WATER and self._reading:
-            self._reading = False
-            self.transport.pause_reading()
+        self._hold_back()
         _wake(self._reader)
 
     def eof_received(self) -> bool:
@@ -88,7 +88,12 @@ class Wire(asyncio.Protocol):
                 raise self.error
             if self.ended:
                 return b""
-            await self._wait(seconds)
+            written = self.written
+            try:
+                await self._wait(seconds)
+            except TimeoutError:
+                if not (self.duplex and self.written > written):
+                    raise
         return self.take()
 
     def take(self) -> bytes:
@@ -104,6 +109,7 @@ class Wire(asyncio.Protocol):
         if data:
             self._chunks.insert(0, data)
             self.buffered += len(data)
+            self._hold_back()
 
     def write(self, data: bytes) -> None:
         if self.tls and data and not self.transport.is_closing():
@@ -145,11 +151,8 @@ class Wire(asyncio.Protocol):
             self.transport.write_eof()
 
     def abort(self) -> None:
-        """Reset, so that the peer cannot take what it has for complete."""
         if not self.transport.is_closing():
-            with contextlib.suppress(OSError):
-                raw = self.transport.get_extra_info("socket")
-                raw.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            reset_on_close(self.transport.get_extra_info("socket"))
             self.error = self.error or ConnectionAbortedError()
             self.transport.abort()
 
@@ -166,6 +169,11 @@ class Wire(asyncio.Protocol):
     def never_received(self, written_before: int) -> bool:
         """Whether the peer closed without acknowledging a byte since `written` had that value."""
         return self._unacknowledged >= self.written - written_before
+
+    def _hold_back(self) -> None:
+        if self.buffered >= _HIGH_WATER and self._reading and not self.transport.is_closing():
+            self._reading = False
+            self.transport.pause_reading()
 
     def _send(self, data: bytes) -> None:
         if data and not self.transport.is_closing():
@@ -232,6 +240,12 @@ class Wire(asyncio.Protocol):
                 self._set_timer()
             else:
                 self._reader.set_exception(TimeoutError())
+
+
+def reset_on_close(raw: socket.socket) -> None:
+    """So that the peer cannot take what it has for complete."""
+    with contextlib.suppress(OSError):
+        raw.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
 
 
 def _wake(waiter: asyncio.Future[None] | None) -> None:

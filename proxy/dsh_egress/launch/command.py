@@ -1,6 +1,7 @@
 """The command's life. It stays in our process group, so the terminal treats it as it would without us."""
 
 import contextlib
+import errno
 import os
 import resource
 import select
@@ -40,6 +41,7 @@ class Command:
         """From here on signals wait, in this process and those it forks, until each is ready for them."""
         self._argv, self._environ, self._versions, self._wrapper = argv, environ, versions, wrapper
         self.channel, self._minders_end = socket.socketpair()
+        self._on_child = signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # if it is ignored, no status can be had
         self._mask = signal.pthread_sigmask(signal.SIG_BLOCK, _HELD)
 
     def start(self) -> NoReturn:
@@ -98,10 +100,13 @@ class Command:
         signal.pthread_sigmask(signal.SIG_SETMASK, self._mask)
         if self._versions:
             require_version(self._wrapper, self._argv, self._environ, self._versions)
+        signal.signal(signal.SIGCHLD, self._on_child)
         argv = [*self._wrapper, *self._argv]
         try:
             os.execvpe(argv[0], argv, self._environ)
         except OSError as error:
+            if error.errno == errno.ENOEXEC:  # a script with no #! line, which a shell would run
+                os.execve("/bin/sh", ["sh", "-c", 'exec "$@"', "sh", *argv], self._environ)
             missing = isinstance(error, FileNotFoundError)
             say(f"{argv[0]}: {'command not found' if missing else error.strerror}")
             os._exit(127 if missing else 126)

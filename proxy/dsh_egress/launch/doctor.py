@@ -20,7 +20,7 @@ from dsh_egress.engine.proxy import Proxy
 from dsh_egress.launch.self_test import self_test
 from dsh_egress.messages import UserError, explain
 from dsh_egress.policy.verdict import Reason, Refused
-from dsh_egress.settings import Settings
+from dsh_egress.settings import Settings, is_inside_run
 
 
 class Grade(StrEnum):
@@ -34,6 +34,9 @@ type Finding = tuple[Grade, str]
 
 def examine(settings: Settings, urls: list[Url]) -> Iterator[Finding]:
     """With no `urls` the model API is tried, and being offline is only a note."""
+    if is_inside_run():
+        yield Grade.FIX, "this is inside `dsh-egress run`; the user must run doctor outside"
+        return
     try:
         parts = load_parts(settings, personal=True)
     except (UserError, OSError) as error:

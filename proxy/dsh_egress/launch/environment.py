@@ -1,9 +1,11 @@
 """The variables that point programs at the proxy."""
 
+import os
 import shlex
 from collections.abc import Mapping
 from pathlib import Path
 
+from dsh_egress.destination.roots import SYSTEM_BUNDLES, certificates_in
 from dsh_egress.destination.url import Url
 from dsh_egress.engine.parts import Parts
 from dsh_egress.launch import trust
@@ -42,6 +44,13 @@ def pointing_at(
     if policy.blocks_telemetry and not (collector and collector.host in policy.collectors):
         variables["DSH_TELEMETRY_DISABLED"] = "1"
     return variables
+
+
+def inherited_roots(inherited: Mapping[str, str]) -> bytes:
+    """What the user's tools trusted already. They still need it for a tunnel, or for a server of their own."""
+    files = {Path(inherited[name]) for name in _CA[1:] if os.path.isfile(inherited.get(name, ""))}
+    files -= {Path(inherited.get(_CA[0]) or SYSTEM_BUNDLES[0])}
+    return b"".join(certificates_in(path.read_bytes()) for path in sorted(files) if os.access(path, os.R_OK))
 
 
 def java_options(host: str, port: int, trust_dir: Path) -> str:

@@ -52,10 +52,16 @@ def warn_of_model_access(parts: Parts) -> None:
 
 def protected_directories(settings: Settings) -> list[Path]:
     """Created if absent, since only what exists can be made read-only."""
-    directories = [ORGANISATION_POLICY.parent, user_policy_path().parent, settings.state_dir.absolute()]
-    for directory in directories:
-        with contextlib.suppress(OSError):  # then the command cannot create it either
-            directory.mkdir(0o755, parents=True, exist_ok=True)
+    if Path.cwd().is_relative_to(settings.state_dir.resolve()):
+        raise UserError("the state directory is read-only to the command, so it cannot hold the working directory")
+    directories = []
+    for directory in (ORGANISATION_POLICY.parent, user_policy_path().parent, settings.state_dir.absolute()):
+        with contextlib.suppress(OSError):
+            directory.mkdir(parents=True)
+            directory.chmod(0o755)  # whatever the umask: every user must see that there is no policy in it
+        nearest = next(filter(os.path.exists, (directory, *directory.parents)))
+        # An owner could make a directory writable, and then create what we could not.
+        directories.append(nearest if nearest.stat().st_uid == os.geteuid() else directory)
     return directories
 
 
@@ -69,6 +75,12 @@ def protected_files(parts: Parts) -> list[Path]:
     policies = [slot.path for slot in parts.sources.slots if slot.path and slot.role is not Role.PROJECT]
     named = [*policies, parts.settings.audit_path, *parts.settings.policy_key, *parts.settings.trust]
     return [path.absolute() for path in named if os.path.isfile(path) and not path.is_relative_to("/dev")]
+
+
+def shared_site_packages() -> list[Path]:
+    """pyenv and conda keep the user's packages inside the standard library's directory. Ours may be elsewhere."""
+    directory = Path(sysconfig.get_path("stdlib"), "site-packages")
+    return [directory] if directory.is_dir() and str(directory) not in sys.path else []
 
 
 def protect_own_code() -> list[Path]:

@@ -17,7 +17,7 @@ from dsh_egress.launch.private_proxy import PrivateProxy
 from dsh_egress.launch.recognise import with_web_port
 from dsh_egress.messages import UserError, say
 from dsh_egress.processes import fork
-from dsh_egress.settings import Settings
+from dsh_egress.settings import Settings, is_inside_run
 
 UNCONFINED = (
     "--no-confine: only programs that honour proxy variables are controlled. DSH's telemetry exporter and "
@@ -27,6 +27,8 @@ UNCONFINED = (
 
 
 def run(settings: Settings, argv: list[str]) -> int:
+    if is_inside_run():
+        raise UserError("this is already inside `dsh-egress run`: run the command by itself")
     parts = load_parts(settings, personal=True)
     preflight.check_settings(parts.sources.policy, settings)
     preflight.warn_of_model_access(parts)
@@ -56,7 +58,7 @@ class _Launch:
             parts.sources.policy,
         )
         self._authority = Authority.generate()
-        self._files = trust.trust_files(parts.roots, self._authority.pem)
+        self._files = trust.trust_files(parts.roots + environment.inherited_roots(os.environ), self._authority.pem)
         self.cleanup = contextlib.ExitStack()
 
     def in_namespaces(self) -> int | None:
@@ -68,7 +70,10 @@ class _Launch:
         taken = {*ports, *doors.granted_loopback_ports(self._policy)}
         port = random.choice([port for port in range(61000, 62000) if port not in taken])  # above the ephemeral range
         view = sandbox.view_for(*self._protect(), self._settings.share_socket, self._files)
-        command = self._command(self._variables(port, filesystem.OWN, environment.LOOPBACK_ONLY))
+        variables = self._variables(port, filesystem.OWN, environment.LOOPBACK_ONLY)
+        if os.geteuid() == 0:  # tar expects root to be able to give files away
+            variables["TAR_OPTIONS"] = f"--no-same-owner {os.environ.get('TAR_OPTIONS', '')}"
+        command = self._command(variables)
         keeper = sandbox.Keeper(view, command, [command.channel, *published])
         self.cleanup.callback(os.waitpid, keeper.pid, 0)
         self.cleanup.callback(command.channel.close)
@@ -103,7 +108,7 @@ class _Launch:
             profile.prove(wrapper, port)
         else:
             for slot in self._parts.sources.slots:
-                slot.watch_only_within(preflight.beyond_the_user())
+                slot.follow_only_within(preflight.beyond_the_user())
         if sys.platform == "linux":
             from dsh_egress.launch.linux.kernel import hide_memory
 
@@ -119,7 +124,7 @@ class _Launch:
         """What the command may not change, and what it may not read."""
         directories = preflight.protected_directories(self._settings)
         for slot in self._parts.sources.slots:
-            slot.watch_only_within(directories)
+            slot.follow_only_within(directories)
         files = [path for path in preflight.protected_files(self._parts) if path.resolve().parent not in directories]
         key = self._settings.state_dir.absolute() / KEY_FILE
         return [*directories, *files, *preflight.protect_own_code()], [key] * key.exists()

@@ -8,6 +8,7 @@ from dsh_egress.destination.roots import read_roots
 from dsh_egress.engine.authority import CERTIFICATE_FILE, Authority
 from dsh_egress.files import locked, write_atomically
 from dsh_egress.launch import environment, trust
+from dsh_egress.messages import say
 from dsh_egress.policy.sources import Sources
 from dsh_egress.privacy.credentials import placeholder
 from dsh_egress.settings import Settings, listen_address
@@ -19,7 +20,8 @@ def exports(settings: Settings) -> dict[str, str]:
         host = parse_host("127.0.0.1")
     state_dir, policy = settings.state_dir.absolute(), Sources(settings).policy
     if not (state_dir / CERTIFICATE_FILE).exists():
-        Authority.kept_in(state_dir, settings.ca_cert, settings.ca_key)  # `serve` will find it there
+        Authority.kept_in(state_dir, settings.ca_cert, settings.ca_key)
+        say(f"made a new CA in {state_dir}; a `serve` with another --state-dir will not be trusted")
     ca = (state_dir / CERTIFICATE_FILE).read_bytes()
     with locked(state_dir):
         for name, data in trust.trust_files(read_roots(settings.trust).replace(ca, b""), ca).items():

@@ -33,12 +33,25 @@ def rule_for(key: str, target: str, private: bool = False, opaque: bool = False)
     return rule_text(str(rule.host), list(rule.ports or ()), private, opaque)
 
 
+def allow_rule(policy: Policy, target: str, private: bool, opaque: bool) -> str:
+    """The rule for `dsh-egress allow`. One that could have no effect is an error, and is not written."""
+    text = rule_for("allow", target, private, opaque)
+    rule = parse_rule("allow", text)
+    own = [layer for layer in policy.layers[1:] if layer.role is Role.USER and layer.file.document.unlisted == "deny"]
+    if policy.base.role not in (Role.USER, Role.DEFAULT) and (private or opaque or not own):
+        raise UserError(f"your policy can only tighten {policy.base.file.name}. Its owner can add the rule: {text}")
+    ports = rule.ports or WEB_PORTS
+    naming = [x for _, x in policy.base.file.allow.find(rule.host.samples()[0]) if ports & (x.ports or WEB_PORTS)]
+    if private and not opaque and naming and all(x.reads_requests for x in naming):
+        # Opening an address must not lift the limits that the host already has.
+        limits = {"methods": sorted(naming[0].methods or ()), "paths": list(naming[0].paths or ())}
+        text = text[:-1] + "".join(f", {key}: {json.dumps(value)}" for key, value in limits.items() if value) + "}"
+    return text
+
+
 def still_refused(policy: Policy, text: str) -> str:
     """Why the user's new allow rule is not enough, if it is not."""
     rule = parse_rule("allow", text)
-    assert isinstance(rule, AllowRule)
-    if policy.base.role is not Role.USER and (rule.private or not rule.inspect):
-        return f"it has no effect: only {policy.base.file.name} can grant that"
     verdict = decide(policy, Request(rule.host.samples()[0], max(rule.ports or WEB_PORTS)), Situation())
     advice = f"Run: {verdict.remedy}" if verdict.remedy else f"The rule is {verdict.rule}."
     return "" if verdict.allowed else f"it is still refused. {verdict.why} {advice}"

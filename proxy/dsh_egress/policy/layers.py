@@ -8,6 +8,7 @@ from operator import attrgetter
 
 from dsh_egress.destination.pattern import HostSet
 from dsh_egress.policy.file import PolicyFile, shipped
+from dsh_egress.policy.schema import Credential
 
 
 class Role(StrEnum):
@@ -53,7 +54,12 @@ class Policy:
         self.base_unlisted = documents[0].unlisted or shipped("default").document.unlisted
 
         self.collectors = HostSet(documents[0].privacy.collectors)
-        self.credentials = documents[0].credentials
+        # Binding one takes a real value away from the agent, so the user's own layers may do it too.
+        self.credentials: list[Credential] = []
+        for layer in self.layers:
+            bound = {entry.variable for entry in self.credentials}
+            if layer.role is not Role.PROJECT:
+                self.credentials += [x for x in layer.file.document.credentials if x.variable not in bound]
         self.secret_files = tuple(name for document in documents for name in document.secrets.files)
         self.secret_variables = tuple(name for document in documents for name in document.secrets.variables)
         dated = [(x.file.document.expires, x) for x in self.layers if x.file.document.expires]
@@ -76,7 +82,7 @@ class Policy:
                 "private": any(rule.private for rule in document.allow),
                 "inspect: false": any(not rule.inspect for rule in document.allow),
                 "privacy.collectors": document.privacy.collectors,
-                "credentials": document.credentials,
+                "credentials": any(entry not in self.credentials for entry in document.credentials),
                 "permit": document.permit,
             }
             for key, tighter in SWITCHES.items():

@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import json
+import os
 import random
 import threading
 import time
@@ -19,8 +20,8 @@ from dsh_egress.destination.url import parse_url
 from dsh_egress.files import locked, write_atomically
 from dsh_egress.messages import UserError, explain
 from dsh_egress.policy.file import PolicyFile, parse_policy
-from dsh_egress.policy.signing import check_signable, is_signed, load_public_key
-from dsh_egress.settings import Settings
+from dsh_egress.policy.signing import check_signable, is_signed, load_public_keys
+from dsh_egress.settings import DEFAULT_STATE_DIR, Settings
 
 type Download = tuple[bytes, bytes, str | None]  # policy, signature, ETag
 
@@ -38,7 +39,7 @@ class RemotePolicy:
             raise UserError("a policy URL must start with https://")
         if not keys:
             raise UserError(f"{self.name} needs a key to verify it: give --policy-key PEM")
-        self._keys = [load_public_key(key) for key in keys]
+        self._keys = [key for text in keys for key in load_public_keys(text)]
         self._settings = settings
         self._tell = tell
         self._store = settings.state_dir / "policies" / f"{hashlib.sha256(self.name.encode()).hexdigest()}.json"
@@ -50,12 +51,11 @@ class RemotePolicy:
         self.confirmed_at = 0.0
         """When the server last vouched for the copy in use."""
 
-    def start(self) -> PolicyFile:
+    def start(self) -> str:
+        """Returns what is wrong, if that leaves us with no policy."""
         self._load_stored()
         self.poll(wait=True)
-        if self.file is None:
-            raise UserError(f"{self.name}: {self._trouble}. There is no earlier good copy, so nothing starts.")
-        return self.file
+        return "" if self.file else f"{self.name}: {self._trouble}."
 
     def poll(self, wait: bool = False) -> None:
         """Begin a download if one is due, and take up a finished one. Without `wait` it never blocks."""
@@ -115,7 +115,9 @@ class RemotePolicy:
         with locked(self._store.parent):
             # The stored mark counts even when its key has been retired: rotation must not open a rollback.
             stored = _read_store(self._store)
-            marks = [(stored[0], hashlib.sha256(stored[1]).hexdigest())] if stored else []
+            usual = DEFAULT_STATE_DIR / "policies" / self._store.name  # nor must --state-dir
+            copies = [stored, _read_store(usual) if os.access(usual, os.R_OK) else None]
+            marks = [(copy[0], hashlib.sha256(copy[1]).hexdigest()) for copy in copies if copy]
             marks += [(check_signable(self.file), self.file.digest)] if self.file else []
             for seen, digest in marks:
                 if revision < seen:

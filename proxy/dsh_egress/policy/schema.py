@@ -146,7 +146,7 @@ class Secrets(Section):
 
 
 class Source(Section):
-    url: str = Field(description="The https URL of the signed policy.")
+    url: str = Field(pattern="^https://", description="The https URL of the signed policy.")
     keys: tuple[str, ...] = Field(min_length=1, description="Public keys: PEM text, or paths to it.")
 
 

@@ -14,19 +14,21 @@ from dsh_egress.policy.file import PolicyFile
 _ALGORITHM = ec.ECDSA(hashes.SHA256())
 
 
-def load_public_key(text: str) -> ec.EllipticCurvePublicKey:
-    """PEM text, or a path to it."""
+def load_public_keys(text: str) -> list[ec.EllipticCurvePublicKey]:
+    """From PEM text, or a path to it."""
     inline = "-----BEGIN" in text
     name = "a key under `source`" if inline else text
     try:
-        key = serialization.load_pem_public_key(text.encode() if inline else Path(text).read_bytes())
+        pem = text.encode() if inline else Path(text).read_bytes()
+        keys = [serialization.load_pem_public_key(b"-----BEGIN" + one) for one in pem.split(b"-----BEGIN")[1:] or [b""]]
     except OSError as error:
         raise UserError(f"cannot read the policy key {explain(error)}") from None
     except (ValueError, UnsupportedAlgorithm):
         raise UserError(f"{name} is not a PEM public key. Make one with: openssl ec -in KEY -pubout") from None
-    if not isinstance(key, ec.EllipticCurvePublicKey) or not isinstance(key.curve, ec.SECP256R1):
+    usable = [key for key in keys if isinstance(key, ec.EllipticCurvePublicKey) and isinstance(key.curve, ec.SECP256R1)]
+    if len(usable) < len(keys):
         raise UserError(f"{name} is not an ECDSA P-256 key")
-    return key
+    return usable
 
 
 def sign(data: bytes, key_path: Path) -> bytes:

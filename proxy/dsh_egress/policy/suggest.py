@@ -13,11 +13,15 @@ from dsh_egress.policy.edit import rule_text
 from dsh_egress.policy.verdict import Reason
 from dsh_egress.privacy.telemetry import has_otlp_path
 
+_WANTS_A_RULE = (Reason.NOT_LISTED, Reason.PORT_NOT_ALLOWED, Reason.PROTOCOL_NOT_ALLOWED)
+_MOST_NOTES = 1000
+
 
 def suggest(records: Iterable[Record]) -> str:
     ports: defaultdict[tuple[Host, bool], set[int]] = defaultdict(set)  # by host, and whether it was a tunnel
     counts: Counter[tuple[Host, bool]] = Counter()
     left_out: dict[Host, str] = {}
+    refused: dict[str, Host] = {}
     for record in records:
         try:
             host = parse_host(record.host or "")
@@ -28,6 +32,11 @@ def suggest(records: Iterable[Record]) -> str:
             continue
         if why:
             left_out[host] = why
+        elif record.verdict == "deny" and record.reason in _WANTS_A_RULE and len(refused) < _MOST_NOTES:
+            opaque = (
+                record.method == "CONNECT" and record.port not in WEB_PORTS
+            ) or record.reason == Reason.PROTOCOL_NOT_ALLOWED
+            refused[rule_text(host.text, [record.port or 443], opaque=opaque)] = host
         elif record.verdict == "allow" and record.reason != Reason.DENIED_BY_RULE and record.port:
             ports[host, record.method == "CONNECT"].add(record.port)
             counts[host, record.method == "CONNECT"] += 1
@@ -38,6 +47,8 @@ def suggest(records: Iterable[Record]) -> str:
         if host not in left_out
     ]
     notes = [f"# Left out: {host.text} ({why})" for host, why in left_out.items()]
+    notes += [f"# Refused, so its address is unknown: {text}" for text, host in refused.items() if host not in left_out]
+    notes += ["# These rules have no `methods` or `paths`. Keep any that you have for the same hosts."] * bool(rules)
     return "\n".join(["version: 1", "unlisted: deny", "allow:" if rules else "allow: []", *rules, *notes])
 
 

@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import yaml
+from yaml.reader import ReaderError
+from yaml.scanner import ScannerError
 
 from dsh_egress import limits
 
@@ -47,10 +49,14 @@ def read_tree(data: bytes) -> Tree:
     try:
         tree = _Builder(mended.encode() if problems else data).build()
     except yaml.MarkedYAMLError as error:
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        # The scanner notices an unfinished key or quote only further on.
+        mark = error.context_mark if isinstance(error, ScannerError) and error.context_mark else error.problem_mark
+        line = mark.line + 1 if mark else 1
         raise Unreadable(*problems, (line, f"not valid YAML: {error.problem}; check indents and quotes")) from None
-    except yaml.YAMLError:
-        raise Unreadable((1, "the file is not text: save it as UTF-8")) from None
+    except ReaderError as error:
+        raise Unreadable(
+            (data.count(b"\n", 0, error.position) + 1, "this is not text: save the file as UTF-8")
+        ) from None
     tree.problems += problems
     return tree
 

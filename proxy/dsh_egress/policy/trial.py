@@ -36,7 +36,9 @@ def run_tests(file: PolicyFile) -> Iterator[Outcome]:
             None,
             verdict.reason,
         )
-        if not passed:
+        if verdict.reason in (Reason.MALFORMED, Reason.PROTOCOL_NOT_ALLOWED) and test.reason is None:
+            yield Outcome(False, f"{subject}: this tests no rule. {verdict.why}")
+        elif not passed:
             expected = f"{test.expect} ({test.reason})" if test.reason else test.expect
             got = f"{verdict.word} ({verdict.reason})" if verdict.reason else verdict.word
             yield Outcome(False, f"{subject}: expected {expected}, got {got}, by {verdict.rule}")
@@ -61,8 +63,13 @@ def changes(file: PolicyFile, records: Iterable[Record]) -> Counter[str]:
         request = Request(host, record.port, method, record.path or "/", record.reason == Reason.TELEMETRY, addresses)
         # A name that passed with an address in a fake-IP pool had the setting, which is no part of the file.
         verdict = decide(policy, request, Situation(fake_ip=record.verdict == "allow"))
-        if verdict.word != record.verdict:
-            text = f"{record.verdict} -> {verdict.word}  {record.method} {record.destination}{record.path or ''}"
+        word = (
+            "inspect"
+            if method is None and record.verdict == verdict.word == "allow" and not verdict.opaque
+            else verdict.word
+        )
+        if word != record.verdict:
+            text = f"{record.verdict} -> {word}  {record.method} {record.destination}{record.path or ''}"
             text += f"  ({verdict.reason or verdict.rule})"
             found[text if text in found or len(found) < _MOST_CHANGES else "others"] += 1
     return found

@@ -1,6 +1,7 @@
 """Keys that the agent never holds: it gets a placeholder, and we put the real value in on the way out."""
 
 import base64
+import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -48,7 +49,9 @@ def bind(policy: Policy, environ: Mapping[str, str], setup: dsh.Setup | None, sa
     credentials = []
     for variable, file, endpoints in wanted:
         try:
-            value = Path(file).expanduser().read_text("utf-8-sig", "replace") if file else environ.get(variable, "")
+            value = (
+                Path(os.path.expanduser(file)).read_text("utf-8-sig", "replace") if file else environ.get(variable, "")
+            )
         except OSError as error:
             raise UserError(f"cannot read the credential for {variable}: {explain(error)}") from None
         if value := value.strip():

@@ -62,8 +62,10 @@ def aws(text: str, environ: Mapping[str, str], endpoints: list[str]) -> Iterator
 
 def aws_cache(text: str) -> Iterator[Found]:
     yield from map(Found, _json_strings(text, "SecretAccessKey"))
-    for value in _json_strings(text, "SessionToken|accessToken|refreshToken|clientSecret"):
-        yield Found(value, aws_homes(), ("/token",))
+    yield from (Found(value, aws_homes()) for value in _json_strings(text, "SessionToken|accessToken"))
+    oidc = [f"oidc.{region}.{domain[3:]}" for region in _json_strings(text, "region") for domain in _AWS]
+    for value in _json_strings(text, "refreshToken|clientSecret"):
+        yield Found(value, homes(*oidc), ("/token", "/device_authorization"))
 
 
 def gcloud(text: str) -> Iterator[Found]:
@@ -91,13 +93,15 @@ def kube(text: str) -> Iterator[Found]:
 
 def netrc(text: str) -> Iterator[Found]:
     """Not the standard library's reader, which takes a path and gives up on a file with one slip."""
-    machine = ""
+    machine = login = ""
     words = iter(re.findall(r'"(?:[^"\\]|\\.)*"|\S+', re.sub(r"(?m)^\s*#.*", "", text)))
     for word in (word.lower() for word in words):
         value = next(words, "").strip('"') if word in ("machine", "login", "password", "account") else ""
         if word in ("machine", "default"):
-            machine = value
-        elif word == "password":
+            machine, login = value, ""
+        elif word == "login":
+            login = value
+        elif word == "password" and login not in ("anonymous", "ftp"):  # theirs is an email address
             yield Found(value, homes(machine))
 
 

@@ -1,6 +1,7 @@
 """Learns the user's secret values, in memory only. docs/secrets.md lists what is read."""
 
 import configparser
+import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
@@ -67,7 +68,7 @@ def _files(environ: Mapping[str, str], setup: dsh.Setup) -> Iterator[tuple[Path,
     config = Path(environ.get("XDG_CONFIG_HOME") or home / ".config")
 
     def places(usual: Path, variable: str = "") -> list[Path]:
-        moved = [Path(part).expanduser() for part in environ.get(variable, "").split(":") if part]
+        moved = [Path(os.path.expanduser(part)) for part in environ.get(variable, "").split(":") if part]
         return list(dict.fromkeys([usual, *moved]))
 
     def inside(directories: list[Path], *globs: str) -> list[Path]:

@@ -32,7 +32,8 @@ class Secret:
     """Paths on those hosts that may get it in a body too."""
 
     def at_home(self, url: Url) -> bool:
-        return any(pattern.matches(url.host) for pattern in self.homes)
+        """A wildcard holds only over TLS: anyone can have a name under amazonaws.com, but not a certificate for it."""
+        return any(pattern.matches(url.host) and (url.tls or not pattern.stars) for pattern in self.homes)
 
     def at_token_endpoint(self, url: Url) -> bool:
         return url.path in self.token_paths and self.at_home(url)

@@ -32,8 +32,8 @@ _FOLD = bytes(range(256)).lower()
 _NOISE = bytes(set(range(256)) - set((string.ascii_letters + string.digits).encode()))
 _COARSE_NOISE = _NOISE + b"nrtNRT"
 _KEPT = re.compile(rb"[0-9A-Za-z]")
-_PERCENT = re.compile(rb"%(?:25)?([0-9A-Fa-f]{2})")
-_UNICODE = re.compile(rb"\\u00([0-9A-Fa-f]{2})")
+_PERCENT = re.compile(rb"(%(?:25)?[0-9A-Fa-f]{2})")
+_UNICODE = re.compile(rb"(\\u00[0-9A-Fa-f]{2})")
 _UNFINISHED_ESCAPE = re.compile(rb"(?:%(?:25)?[0-9A-Fa-f]?|\\(?:u0{0,2}[0-9A-Fa-f]?)?)\Z")
 
 type Exempt = Callable[[Secret], bool]
@@ -46,13 +46,22 @@ class Hit:
     source: str
 
 
-def _unescape(data: bytes) -> bytes:
-    def decoded(match: re.Match[bytes]) -> bytes:
-        return bytes([int(match[1], 16)]).rjust(len(match[0]), _PAD)
+class _Decoded(dict[bytes, bytes]):
+    def __missing__(self, escape: bytes) -> bytes:
+        self[escape] = bytes([int(escape[-2:], 16)]).rjust(len(escape), _PAD)
+        return self[escape]
 
-    if b"%" in data:
-        data = _PERCENT.sub(decoded, data)
-    return _UNICODE.sub(decoded, data) if b"\\u00" in data else data
+
+_DECODED = _Decoded()
+
+
+def _unescape(data: bytes) -> bytes:
+    for sign, escape in ((b"%", _PERCENT), (b"\\u00", _UNICODE)):
+        if sign in data:
+            parts = escape.split(data)
+            parts[1::2] = map(_DECODED.__getitem__, parts[1::2])
+            data = b"".join(parts)
+    return data
 
 
 def _flatten(data: bytes) -> bytes:

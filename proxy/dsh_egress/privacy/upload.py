@@ -18,27 +18,19 @@ def secret_detected(source: str, place: str) -> Refused:
 class UploadScanner:
     def __init__(self, tripwire: Tripwire, content_encoding: str, exempt: Exempt | None = None) -> None:
         self._tripwire, self._exempt = tripwire, exempt
-        self._decoder = Decoder(content_encoding)
-        self._context = self._held = b""
-        self._allowance = limits.HELD_BODY_BYTES
+        self._decoder = Decoder(content_encoding, limits.EXPANSION)
+        self._sent_tail = self._decoded_tail = self._held = b""
         self._started = False
         self.holds_by_chance = False
         """What is held back is too short to mean anything, and may go if the client pauses."""
 
     async def feed(self, data: bytes, last: bool) -> bytes:
         """Take the next bytes as sent, and return those that may now leave."""
-        self._allowance += limits.EXPANSION * len(data)
         self._started = self._started or bool(data)
-        for piece in self._decoder.feed(data):
-            self._allowance -= len(piece)
-            if self._allowance < 0:
-                raise Refused.because(Reason.LIMIT_EXCEEDED, "The compressed body expands too far to be checked.")
-            text = self._context + piece
-            if source := self._tripwire.source_in(text, self._exempt):
-                raise secret_detected(source, "body")
-            self._context = text[-self._tripwire.reach :]
-            if self._decoder:
-                await asyncio.sleep(0)  # one chunk can expand a thousandfold: let other clients run
+        self._sent_tail = self._scan(self._sent_tail + data)  # a coding's own framing can carry text too
+        for piece in self._decoder.feed(data) if self._decoder else ():
+            self._decoded_tail = self._scan(self._decoded_tail + piece)
+            await asyncio.sleep(0)  # one chunk can expand a thousandfold: let other clients run
         data = self._held + data
         if last:
             if self._started:
@@ -47,11 +39,17 @@ class UploadScanner:
         elif self._decoder:
             keep = _CODING_LAG
         else:
-            keep, characters = self._tripwire.unfinished(self._context)
+            keep, characters = self._tripwire.unfinished(self._sent_tail)
             self.holds_by_chance = keep > 0 and characters < _CHANCE
         cut = max(0, len(data) - keep)
         self._held = data[cut:]
         return data[:cut]
+
+    def _scan(self, text: bytes) -> bytes:
+        """Returns the end of the text, to go before what comes next."""
+        if source := self._tripwire.source_in(text, self._exempt):
+            raise secret_detected(source, "body")
+        return text[-self._tripwire.reach :]
 
     def release(self) -> bytes:
         held, self._held, self.holds_by_chance = self._held, b"", False

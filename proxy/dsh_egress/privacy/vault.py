@@ -1,5 +1,6 @@
 """The real values that this proxy knows, for a given policy."""
 
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -55,7 +56,7 @@ class Vault:
         for name in policy.secret_variables:
             yield Secret(self._environ.get(name, "").strip().encode(), f"${name}")
         for name in policy.secret_files:
-            path = Path(name).expanduser()
+            path = Path(os.path.expanduser(name))
             for file in sorted(path.glob("*")) if path.is_dir() else [path]:
                 yield from harvest.from_file(file, formats.any_file)
 

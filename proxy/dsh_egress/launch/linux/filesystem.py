@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dsh_egress.launch.linux import kernel
+from dsh_egress.settings import INSIDE_RUN
 
 RUN = Path("/run")
-OWN = RUN / "dsh-egress"
-"""Not under /tmp, which DSH's own sandbox hides."""
+OWN = INSIDE_RUN
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,8 @@ class View:
     """What stays reachable inside those."""
     masked: set[Path]
     read_only: list[Path]
+    writable: list[Path]
+    """Exceptions inside those."""
     replaced: Mapping[Path, bytes]
     own_files: Mapping[str, bytes]
 
@@ -45,6 +47,8 @@ def build(view: View) -> None:
     kernel.mount("tmpfs", OWN, "tmpfs", options="mode=755")
     protected = [path for path in view.read_only if path.exists()]
     _pin({part for path in view.read_only for part in _components(path)})
+    for path in view.writable:
+        kernel.bind(path, path)
     for path in protected:
         kernel.bind_read_only(path, path)
     for path in view.masked:
@@ -73,6 +77,7 @@ def _empty(view: View) -> None:
     for directory in view.private:
         directory.mkdir(parents=True, exist_ok=True)
         kernel.mount("tmpfs", directory, "tmpfs", options="mode=755" if directory == RUN else "mode=700")
+    (RUN / "lock").mkdir()  # /var/lock points here
     for path, target in links.items():
         if not os.path.lexists(path):
             path.symlink_to(target)

@@ -14,6 +14,7 @@ from pathlib import Path
 
 from dsh_egress.launch.command import Command
 from dsh_egress.launch.linux import filesystem, host_sockets, kernel, network, system_files
+from dsh_egress.launch.preflight import shared_site_packages
 from dsh_egress.messages import UserError, explain
 from dsh_egress.processes import fork
 
@@ -54,7 +55,9 @@ def view_for(
         kept.append(Path.cwd())
     masked = host_sockets.find(skip=[p for p in private if not any(k.is_dir() and k.is_relative_to(p) for k in kept)])
     replaced = system_files.replacements(files, os.environ)
-    return filesystem.View(private, kept, masked - set(real) | set(hidden), read_only, replaced, files)
+    return filesystem.View(
+        private, kept, masked - set(real) | set(hidden), read_only, shared_site_packages(), replaced, files
+    )
 
 
 def _keep(channel: socket.socket, view: filesystem.View, command: Command, unwanted: list[socket.socket]) -> None:
