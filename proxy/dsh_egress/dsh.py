@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from dotenv import dotenv_values
 
 from dsh_egress.destination.host import Host, Malformed
 from dsh_egress.destination.url import Url, parse_url
@@ -92,7 +91,7 @@ def read_setup(environ: Mapping[str, str]) -> Setup:
     settings: Any = {}
     # A damaged file is DSH's to report. For us it names no provider, which is the stricter reading.
     with contextlib.suppress(OSError, ValueError):
-        variables = dotenv_values(home / ".env", encoding="utf-8-sig", interpolate=False)
+        variables = read_dotenv(home)
     with contextlib.suppress(OSError, yaml.YAMLError):
         settings = yaml.safe_load((home / "settings.yaml").read_bytes())
     variables.update(environ)
@@ -103,6 +102,14 @@ def read_setup(environ: Mapping[str, str]) -> Setup:
         _url(variables.get("DSH_TELEMETRY_OTLP_URL")),
         _providers(settings),
     )
+
+
+def read_dotenv(home: Path) -> dict[str, str | None]:
+    if not (path := home / ".env").is_file():
+        return {}
+    from dotenv import dotenv_values
+
+    return dotenv_values(path, encoding="utf-8-sig", interpolate=False)
 
 
 def _providers(settings: Any) -> dict[Url, str]:

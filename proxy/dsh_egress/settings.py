@@ -6,14 +6,15 @@ from pathlib import Path
 from typing import Annotated, Any
 
 from platformdirs import user_config_path, user_state_path
-from pydantic import BeforeValidator, Field, ValidationError
-from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from dsh_egress.destination.host import Host, Malformed, parse_host
 from dsh_egress.destination.parent import Parent, parse_parent
 from dsh_egress.messages import UserError
 
+_PREFIX = "DSH_EGRESS_"
 DEFAULT_STATE_DIR = user_state_path("dsh-egress")
+CERTIFICATE_FILE, KEY_FILE = "ca.pem", "ca-key.pem"
 OUR_PROXY_VARIABLE = "DSH_EGRESS_PROXY_URL"
 INSIDE_RUN = Path("/run/dsh-egress")
 """Holds our files inside the confinement. Not under /tmp, which DSH's own sandbox hides."""
@@ -23,44 +24,44 @@ def _split(value: object) -> object:
     return [part.strip() for part in value.split(",") if part.strip()] if isinstance(value, str) else value
 
 
-_MANY = (NoDecode, BeforeValidator(_split))  # in a variable, values are separated by commas
+_MANY = BeforeValidator(_split)  # in a variable, values are separated by commas
 
 
 def _setting(default: Any, metavar: str, description: str, **limits: Any) -> Any:
     return Field(default, title=metavar, description=description, **limits)
 
 
-class Settings(BaseSettings):
-    model_config = SettingsConfigDict(env_prefix="DSH_EGRESS_", env_ignore_empty=True, frozen=True)
+class Settings(BaseModel):
+    model_config = ConfigDict(frozen=True)
 
-    policy: Annotated[list[str], *_MANY] = _setting(
+    policy: Annotated[list[str], _MANY] = _setting(
         [], "P", "a policy file, a shipped name (strict) or an https URL; later ones only tighten"
     )
-    policy_key: Annotated[list[Path], *_MANY] = _setting([], "PEM", "a public key that may sign a policy from a URL")
+    policy_key: Annotated[list[Path], _MANY] = _setting([], "PEM", "a public key that may sign a policy from a URL")
     policy_poll: float = _setting(60, "SECONDS", "how often a policy URL is polled (default 60)", ge=0.1)
     state_dir: Path = _setting(DEFAULT_STATE_DIR, "D", "holds the CA, signed policies and the default audit log")
     audit_log: Path | None = _setting(None, "F", "the audit log (default audit.jsonl in the state directory)")
     audit_max_bytes: int = _setting(64 << 20, "N", "the size at which the log rotates (default 64 MiB)", ge=1024)
 
-    dns: Annotated[list[str], *_MANY] = _setting(
+    dns: Annotated[list[str], _MANY] = _setting(
         [], "[DOMAIN=]SERVER", "a name server to use: an IP address, IP:PORT or a DNS-over-HTTPS URL"
     )
     fake_ip: bool = _setting(False, "", "let names resolve into a fake-IP pool (Clash, Surge, sing-box)")
     parent_proxy: str | None = _setting(None, "URL", "a parent proxy, or none (default: HTTPS_PROXY)", repr=False)
     parent_resolves: bool = _setting(False, "", "give the parent names, and leave address checks to it")
-    trust: Annotated[list[Path], *_MANY] = _setting([], "PEM", "another root to verify origins against")
+    trust: Annotated[list[Path], _MANY] = _setting([], "PEM", "another root to verify origins against")
 
     no_confine: bool = _setting(False, "", "only set proxy variables, which a program can ignore")
-    publish: Annotated[list[Annotated[int, Field(gt=0, lt=65536)]], *_MANY] = _setting(
+    publish: Annotated[list[Annotated[int, Field(gt=0, lt=65536)]], _MANY] = _setting(
         [], "PORT", "make a port of the command reachable on the host's loopback"
     )
-    share_socket: Annotated[list[Path], *_MANY] = _setting(
+    share_socket: Annotated[list[Path], _MANY] = _setting(
         [], "PATH", "let the command reach a Unix socket, such as $SSH_AUTH_SOCK"
     )
 
     listen: str = _setting("127.0.0.1:8899", "HOST:PORT", "where the proxy listens (default 127.0.0.1:8899)")
     admin_listen: str | None = _setting(None, "HOST:PORT", "serve /healthz, /readyz and /metrics here")
-    allow_client: Annotated[list[str], *_MANY] = _setting([], "CIDR", "a range that clients may come from")
+    allow_client: Annotated[list[str], _MANY] = _setting([], "CIDR", "a range that clients may come from")
     clients_file: Path | None = _setting(None, "F", "name:password lines; clients must give one of them")
     ca_cert: Path | None = _setting(None, "PEM", "sign with this CA instead of the one in the state directory")
     ca_key: Path | None = _setting(None, "PEM", "the private key of --ca-cert")
@@ -107,8 +108,19 @@ def flag_of(name: str) -> str:
 
 def load_settings(flags: Mapping[str, Any]) -> Settings:
     try:
-        return Settings(**flags)
+        # Importing pydantic-settings takes a sixth of the start-up, so it waits for a variable to read.
+        given = any(name.upper().startswith(_PREFIX) for name in os.environ)
+        return (_with_variables() if given else Settings)(**flags)
     except ValidationError as error:
         names = [(str(problem["loc"][0]), problem["msg"]) for problem in error.errors()]
-        lines = [f"{flag_of(name)} (DSH_EGRESS_{name.upper()}): {message}" for name, message in names]
+        lines = [f"{flag_of(name)} ({_PREFIX}{name.upper()}): {message}" for name, message in names]
         raise UserError("\n".join(lines)) from None
+
+
+def _with_variables() -> type[Settings]:
+    from pydantic_settings import BaseSettings, SettingsConfigDict
+
+    class WithVariables(BaseSettings, Settings):
+        model_config = SettingsConfigDict(env_prefix=_PREFIX, env_ignore_empty=True, enable_decoding=False, frozen=True)
+
+    return WithVariables

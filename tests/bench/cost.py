@@ -37,7 +37,8 @@ def hey(rig, peer, count, *flags, url="https://www.bench.test/small"):
 
 def curl(rig, peer, url, size, *flags):
     words = ["-x", f"127.0.0.1:{peer.client.port}", "-w", "%{size_download} %{size_upload}", *flags, url]
-    assert str(size) in rig.account.call("curl", "-skf", "--http1.1", "-o", os.devnull, *words).stdout.split()
+    result = rig.account.call("curl", "-sSkf", "--http1.1", "-o", os.devnull, *words)
+    assert result.returncode == 0 and str(size) in result.stdout.split(), (peer.process.args, result)
 
 
 def one_gib(rig):
@@ -61,7 +62,8 @@ def download(rig):
 def upload(rig):
     (path := rig.www / "up").write_bytes(os.urandom(256 * MIB))
     flags = ["-T", path, "-H", "Expect:"]
-    figures = cpu_per(rig, INSPECTING, lambda p: curl(rig, p, "https://www.bench.test/sink", 256 * MIB, *flags), 0.25)
+    names = INSPECTING[:-1]  # Squid breaks off an upload of this size
+    figures = cpu_per(rig, names, lambda p: curl(rig, p, "https://www.bench.test/sink", 256 * MIB, *flags), 0.25)
     yield "Inspected upload, CPU s per GiB (only ours scans it)", figures
 
 
@@ -69,9 +71,7 @@ def request(rig):
     yield "Request on an open connection, CPU ms", cpu_per(rig, INSPECTING, lambda p: hey(rig, p, 4000), 4)
     body = rig.account.write("body", model_request(100_000))
     flags = ["-m", "POST", "-D", body, "-T", "application/json", "-H", "x-deepseek-harness-compact: 1"]
-    figures = cpu_per(
-        rig, INSPECTING, lambda p: hey(rig, p, 1000, *flags, url="https://www.bench.test/chat/completions"), 1
-    )
+    figures = cpu_per(rig, INSPECTING, lambda p: hey(rig, p, 1000, *flags, url="https://www.bench.test/sink"), 1)
     yield "Model request of 100 kB, CPU ms (only ours cleans it)", figures
 
 

@@ -24,12 +24,15 @@ NGINX = """
 daemon off; user root; pid {home}/nginx.pid; error_log /dev/null; worker_processes 1;
 events {{ worker_connections 8192; }}
 http {{
+  client_body_temp_path {home}/www/bodies;
   access_log off; sendfile on; keepalive_requests 1000000; client_max_body_size 0; default_type text/html;
   ssl_certificate {home}/origin.pem; ssl_certificate_key {home}/origin.pem; ssl_protocols TLSv1.3; root {home}/www;
   server {{
     listen 80; listen 443 ssl;
     location /chat/completions {{ return 200 "data: first"; }}
-    location /sink {{ dav_methods PUT; client_body_temp_path {home}/www/bodies; }}
+    # Unlike `return`, this reads the whole body before it answers.
+    location /sink {{ proxy_pass http://127.0.0.1/chat/completions; proxy_pass_request_body off;
+                     proxy_set_header Content-Length 0; }}
   }}
   server {{
     listen {second}:443 ssl http2;

@@ -87,6 +87,7 @@ def test_scoped_npm_package(developer, origin, needs, install):
         == "from npm\n"
     )
     assert passed_through(developer) == {"npm.test"}
+    assert developer.run("npm config get registry && pnpm config get registry").stderr == ""
 
 
 @pytest.mark.parametrize(

@@ -171,8 +171,15 @@ def test_early_answer_to_an_upload_reaches_the_client(proxy, origin):
     origin.routes["/"] = reads_body(lambda handler: (handler.reply(b"too big", 413), handler.rfile.read()))
     with proxy.open("https://good.test/", "POST", {"Content-Length": 10**9}) as sock:
         sock.sendall(b"start")
-        reply = read_reply(sock)
-    assert (reply.status, reply.headers["Connection"]) == (413, "close")
+        assert read_reply(sock).status == 413
+
+
+def test_connection_stays_usable_when_the_upload_ends_after_the_answer(proxy, origin):
+    origin.routes["/early"] = reads_body(lambda handler: (handler.reply(status=401), list(handler.pieces())))
+    with proxy.open("https://good.test/early", "POST", {"Content-Length": 4}) as sock:
+        assert read_reply(sock).status == 401
+        sock.sendall(b"late")
+        assert ask(sock).body == b"hello"
 
 
 def test_refusal_does_not_wait_for_the_upload_and_survives_it(proxy, origin):

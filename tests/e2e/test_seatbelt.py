@@ -4,12 +4,12 @@ import pytest
 
 AS_MACOS = """
 import os, sys
-from dsh_egress.launch import run, seatbelt
+from dsh_egress.launch import fresh_ca, run, seatbelt
 from dsh_egress.settings import load_settings
 seatbelt.SANDBOX_EXEC = os.path.expanduser("~/sandbox-exec")
 settings = load_settings({})
 sys.platform = "darwin"
-run.run(settings, ["echo", "started"])
+run.run(settings, ["echo", "started"], fresh_ca.FreshCa())
 """
 
 

@@ -3,17 +3,19 @@
 import shlex
 from argparse import Namespace
 
+from dsh_egress.launch.fresh_ca import FreshCa
 from dsh_egress.messages import UserError, say
 from dsh_egress.settings import Settings
 
 
 def run(arguments: Namespace, settings: Settings) -> int:
-    from dsh_egress.launch.run import run
-
     argv = arguments.argv[1:] if arguments.argv[:1] == ["--"] else arguments.argv
     if not argv or not argv[0]:
         raise UserError("name the command to run, as in: dsh-egress run -- dsh web")
-    return run(settings, argv)
+    ca = FreshCa()  # first, so that it is made while the rest is imported
+    from dsh_egress.launch.run import run
+
+    return run(settings, argv, ca)
 
 
 def serve(_: Namespace, settings: Settings) -> int:

@@ -7,6 +7,7 @@ import time
 from datetime import UTC, datetime, timedelta
 from functools import cached_property, lru_cache
 from pathlib import Path
+from typing import cast
 
 from cryptography import x509
 from cryptography.exceptions import UnsupportedAlgorithm
@@ -24,10 +25,10 @@ from dsh_egress.destination.addresses import LOCALHOST
 from dsh_egress.destination.host import Host, Malformed, parse_host
 from dsh_egress.files import locked, write_atomically
 from dsh_egress.messages import UserError
+from dsh_egress.settings import CERTIFICATE_FILE, KEY_FILE
 
 type SigningKey = ec.EllipticCurvePrivateKey | rsa.RSAPrivateKey
 
-CERTIFICATE_FILE, KEY_FILE = "ca.pem", "ca-key.pem"
 _LIFETIME = timedelta(days=3 * 365)
 _LEAF_LIFETIME = timedelta(days=7)
 _CLOCK_SKEW = timedelta(days=1)
@@ -86,14 +87,21 @@ class Authority:
         with locked(state_dir):
             own = state_dir / KEY_FILE  # the certificate is in there too, so that one write makes both
             if not certificate and not own.exists():
-                fresh = cls.generate()
-                write_atomically(own, _private_pem(fresh._key) + fresh.pem)
+                write_atomically(own, cls.generate().with_key)
             authority = cls.load(certificate or own, key or own)
             authority.require_valid()
             published = state_dir / CERTIFICATE_FILE
             if not published.exists() or published.read_bytes() != authority.pem:
                 write_atomically(published, authority.pem, 0o644)
         return authority
+
+    @classmethod
+    def restore(cls, with_key: bytes) -> "Authority":
+        return cls(cast(SigningKey, load_pem_private_key(with_key, None)), x509.load_pem_x509_certificates(with_key))
+
+    @property
+    def with_key(self) -> bytes:
+        return _private_pem(self._key) + self.pem
 
     def require_valid(self) -> None:
         if time.time() >= self.expires.timestamp():

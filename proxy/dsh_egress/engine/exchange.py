@@ -195,7 +195,7 @@ class Exchange:
         await self._addon.responseheaders(flow, response)
         if self._grace:
             self._grace.cancel()
-        if (self._proxy.draining or not client.done) and response.status_code != 101:
+        if self._proxy.draining and response.status_code != 101:
             response.headers["Connection"] = "close"
         try:
             data = origin.take()
@@ -219,6 +219,7 @@ class Exchange:
             head, data = None, await origin.read(limits.STALL_SECONDS)
         if self._upload and not client.done:
             await self._upload  # the origin answered early, and may still be reading
+            client.closing |= not client.done
         if self._upload_error:
             raise self._upload_error
         flow.finished = True

@@ -47,6 +47,8 @@ def _read_without_trailers(size: int | None, make: Any = _http1.make_body_reader
 
 
 _http1.make_body_reader = _read_without_trailers  # type: ignore[assignment]
+# A debugging aid that checks the type of each field of each message, for an eighth of a request's cost.
+http.MessageData.__post_init__ = lambda _: None  # type: ignore[method-assign]
 
 
 def response(status: int, body: bytes = b"", headers: dict[str, str] | None = None) -> http.Response:

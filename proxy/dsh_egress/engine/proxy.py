@@ -59,6 +59,8 @@ class Proxy:
 
     def warm_up(self) -> None:
         """Do now what the first request would otherwise wait for."""
+        # Freeing one large block stops glibc from mapping, and faulting in, each chunk of a download afresh.
+        bytes(16 * limits.MIB)
         self.origin_tls()
         self.authority.context_for(dsh.MODEL_API.host)
         self.addon.vault.tripwire.source_in(b"")

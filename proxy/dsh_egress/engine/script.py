@@ -15,14 +15,14 @@ from mitmproxy.proxy.layers import http as layers
 
 from dsh_egress.audit.metrics import Metrics
 from dsh_egress.audit.record import Record
-from dsh_egress.engine.authority import CERTIFICATE_FILE, Authority
+from dsh_egress.engine.authority import Authority
 from dsh_egress.engine.clients import Clients
 from dsh_egress.engine.flow import Flow
 from dsh_egress.engine.parts import load_parts
 from dsh_egress.engine.proxy import Proxy
 from dsh_egress.engine.wire import Wire
 from dsh_egress.messages import UserError, explain, say
-from dsh_egress.settings import load_settings
+from dsh_egress.settings import CERTIFICATE_FILE, load_settings
 
 NAME = "dsh-egress"
 

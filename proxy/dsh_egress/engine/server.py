@@ -12,13 +12,13 @@ import uvloop
 from dsh_egress.audit.metrics import Metrics
 from dsh_egress.destination.addresses import known_addresses
 from dsh_egress.engine.admin import serve_admin
-from dsh_egress.engine.authority import CERTIFICATE_FILE, Authority
+from dsh_egress.engine.authority import Authority
 from dsh_egress.engine.clients import Clients
 from dsh_egress.engine.parts import load_parts
 from dsh_egress.engine.proxy import Proxy
 from dsh_egress.engine.workers import SIGNALS, supervise
 from dsh_egress.messages import UserError, say
-from dsh_egress.settings import Settings, listen_address
+from dsh_egress.settings import CERTIFICATE_FILE, Settings, listen_address
 
 
 def serve(settings: Settings) -> int:

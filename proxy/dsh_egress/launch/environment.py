@@ -15,7 +15,7 @@ from dsh_egress.settings import OUR_PROXY_VARIABLE
 LOOPBACK_ONLY = "localhost,127.0.0.1,::1"
 # curl reads only the lower-case http_proxy. The npm names outrank a company proxy in .npmrc.
 _PROXY = ("HTTPS_PROXY", "https_proxy", "HTTP_PROXY", "http_proxy", "ALL_PROXY", "all_proxy")
-_TOOL_PROXY = ("npm_config_proxy", "npm_config_https_proxy")
+NPM_PROXY = ("npm_config_proxy", "npm_config_https_proxy")
 _NO_PROXY = ("NO_PROXY", "no_proxy", "npm_config_noproxy")
 _CA = (
     "SSL_CERT_FILE",
@@ -38,7 +38,7 @@ _CA = (
 def pointing_at(
     authority: str, trust_dir: Path, no_proxy: str, policy: Policy, collector: Url | None
 ) -> dict[str, str]:
-    variables = dict.fromkeys((*_PROXY, *_TOOL_PROXY, OUR_PROXY_VARIABLE), f"http://{authority}")
+    variables = dict.fromkeys((*_PROXY, *NPM_PROXY, OUR_PROXY_VARIABLE), f"http://{authority}")
     variables |= dict.fromkeys(_NO_PROXY, no_proxy) | dict.fromkeys(_CA, str(trust_dir / trust.BUNDLE))
     variables["NODE_USE_ENV_PROXY"] = "1"
     if policy.blocks_telemetry and not (collector and collector.host in policy.collectors):

@@ -6,7 +6,6 @@ import socket
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from dsh_egress.engine.authority import Authority
 from dsh_egress.engine.parts import Parts
 from dsh_egress.messages import say
 from dsh_egress.processes import fork, stop_with_parent
@@ -21,7 +20,7 @@ class PrivateProxy:
     def __init__(
         self,
         parts: Parts,
-        authority: Authority,
+        ca: bytes,
         listener: socket.socket,
         doors: "Doors | None",
         first: Callable[[], None],
@@ -37,7 +36,7 @@ class PrivateProxy:
             os.dup2(nothing, 0)
             os.dup2(nothing, 1)
             signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])  # a quick command need not wait for us
-            _serve(parts, authority, listener, doors, lifeline)
+            _serve(parts, ca, listener, doors, lifeline)
 
         self._pid: int | None = fork(work)
         os.close(lifeline)
@@ -55,15 +54,16 @@ class PrivateProxy:
             os.waitpid(self._pid, 0)
 
 
-def _serve(parts: Parts, authority: Authority, listener: socket.socket, doors: "Doors | None", lifeline: int) -> None:
+def _serve(parts: Parts, ca: bytes, listener: socket.socket, doors: "Doors | None", lifeline: int) -> None:
     from dsh_egress.audit.metrics import Metrics
     from dsh_egress.audit.summary import Summary
+    from dsh_egress.engine.authority import Authority
     from dsh_egress.engine.clients import Clients
     from dsh_egress.engine.proxy import Proxy
     from dsh_egress.engine.server import run_until_stopped
 
     clients = Clients(["0.0.0.0/0"] if doors else [], None)  # only the command can reach a door
-    proxy, summary = Proxy(parts, authority, clients, Metrics()), Summary()
+    proxy, summary = Proxy(parts, Authority.restore(ca), clients, Metrics()), Summary()
     proxy.addon.own_ports(frozenset(sock.getsockname()[1] for sock in (doors.published if doors else [listener])))
     proxy.on_record.append(lambda _, record: summary.add(record))
 

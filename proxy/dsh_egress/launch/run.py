@@ -9,15 +9,15 @@ import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
-from dsh_egress.engine.authority import KEY_FILE, Authority
 from dsh_egress.engine.parts import Parts, load_parts
 from dsh_egress.launch import environment, preflight, trust
 from dsh_egress.launch.command import Command, exit_status
+from dsh_egress.launch.fresh_ca import FreshCa
 from dsh_egress.launch.private_proxy import PrivateProxy
 from dsh_egress.launch.recognise import with_web_port
 from dsh_egress.messages import UserError, say
 from dsh_egress.processes import fork
-from dsh_egress.settings import Settings, is_inside_run
+from dsh_egress.settings import KEY_FILE, Settings, is_inside_run
 
 UNCONFINED = (
     "--no-confine: only programs that honour proxy variables are controlled. DSH's telemetry exporter and "
@@ -26,13 +26,13 @@ UNCONFINED = (
 )
 
 
-def run(settings: Settings, argv: list[str]) -> int:
+def run(settings: Settings, argv: list[str], ca: FreshCa) -> int:
     if is_inside_run():
         raise UserError("this is already inside `dsh-egress run`: run the command by itself")
     parts = load_parts(settings, personal=True)
     preflight.check_settings(parts.sources.policy, settings)
     preflight.warn_of_model_access(parts)
-    launch = _Launch(parts, argv)
+    launch = _Launch(parts, argv, ca)
     with launch.cleanup:
         if settings.no_confine:
             say(UNCONFINED)
@@ -50,15 +50,15 @@ def run(settings: Settings, argv: list[str]) -> int:
 
 
 class _Launch:
-    def __init__(self, parts: Parts, argv: list[str]) -> None:
+    def __init__(self, parts: Parts, argv: list[str], ca: FreshCa) -> None:
         self._parts, self._argv, self._settings, self._policy = (
             parts,
             argv,
             parts.settings,
             parts.sources.policy,
         )
-        self._authority = Authority.generate()
-        self._files = trust.trust_files(parts.roots + environment.inherited_roots(os.environ), self._authority.pem)
+        self._ca = ca.with_key
+        self._files = trust.trust_files(parts.roots + environment.inherited_roots(os.environ), ca.certificate)
         self.cleanup = contextlib.ExitStack()
 
     def in_namespaces(self) -> int | None:
@@ -71,6 +71,8 @@ class _Launch:
         port = random.choice([port for port in range(61000, 62000) if port not in taken])  # above the ephemeral range
         view = sandbox.view_for(*self._protect(), self._settings.share_socket, self._files)
         variables = self._variables(port, filesystem.OWN, environment.LOOPBACK_ONLY)
+        # pnpm opens a connection for each request to a proxy, but keeps direct ones, which lead to us too.
+        variables |= dict.fromkeys(environment.NPM_PROXY, "false")
         if os.geteuid() == 0:  # tar expects root to be able to give files away
             variables["TAR_OPTIONS"] = f"--no-same-owner {os.environ.get('TAR_OPTIONS', '')}"
         command = self._command(variables)
@@ -86,7 +88,7 @@ class _Launch:
             opened.open_for(self._policy)
         except ConnectionError:
             return None  # the keeper has said why
-        proxy = PrivateProxy(self._parts, self._authority, listener, opened, command.channel.close)
+        proxy = PrivateProxy(self._parts, self._ca, listener, opened, command.channel.close)
         opened.close()
         return self._see_through(command, proxy, listener, "the command has no network from now on")
 
@@ -117,7 +119,7 @@ class _Launch:
         self.cleanup.callback(os.waitpid, fork(command.start), 0)
         self.cleanup.callback(command.channel.close)
         command.close()
-        proxy = PrivateProxy(self._parts, self._authority, listener, None, command.channel.close)
+        proxy = PrivateProxy(self._parts, self._ca, listener, None, command.channel.close)
         return self._see_through(command, proxy, listener, "requests through it fail from now on")
 
     def _protect(self) -> tuple[list[Path], list[Path]]:

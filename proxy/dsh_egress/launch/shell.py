@@ -5,13 +5,13 @@ import os
 from dsh_egress import dsh
 from dsh_egress.destination.host import parse_host
 from dsh_egress.destination.roots import read_roots
-from dsh_egress.engine.authority import CERTIFICATE_FILE, Authority
+from dsh_egress.engine.authority import Authority
 from dsh_egress.files import locked, write_atomically
 from dsh_egress.launch import environment, trust
 from dsh_egress.messages import say
 from dsh_egress.policy.sources import Sources
 from dsh_egress.privacy.credentials import placeholder
-from dsh_egress.settings import Settings, listen_address
+from dsh_egress.settings import CERTIFICATE_FILE, Settings, listen_address
 
 
 def exports(settings: Settings) -> dict[str, str]:

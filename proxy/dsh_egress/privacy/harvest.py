@@ -8,7 +8,6 @@ from functools import partial
 from pathlib import Path
 
 import yaml
-from dotenv import dotenv_values
 
 from dsh_egress import dsh
 from dsh_egress.destination.pattern import Pattern
@@ -100,14 +99,13 @@ def _files(environ: Mapping[str, str], setup: dsh.Setup) -> Iterator[tuple[Path,
         (inside(places(config / "gh", "GH_CONFIG_DIR"), "hosts.yml"), formats.gh),
         (inside(places(home / ".docker", "DOCKER_CONFIG"), "config.json"), formats.docker),
         ([setup.home / ".credentials.yaml"], lambda text: _dsh_keys(yaml.safe_load(text) or {}, setup)),
-        ([setup.home / ".env"], lambda _: _dsh_keys(_secret_variables(setup.home / ".env"), setup)),
+        ([setup.home / ".env"], lambda _: _dsh_keys(_secret_variables(setup.home), setup)),
     ]
     return ((path, reader) for paths, reader in table for path in paths)
 
 
-def _secret_variables(path: Path) -> dict[str, str | None]:
-    values = dotenv_values(path, encoding="utf-8-sig", interpolate=False)
-    return {name: value for name, value in values.items() if _SECRET_NAME.search(name.upper())}
+def _secret_variables(home: Path) -> dict[str, str | None]:
+    return {name: value for name, value in dsh.read_dotenv(home).items() if _SECRET_NAME.search(name.upper())}
 
 
 def _dsh_keys(keys: Mapping[str, object], setup: dsh.Setup) -> Iterator[Found]:
