@@ -22,6 +22,14 @@ def say(text: str) -> None:
         os.write(2, f"dsh-egress: {lines}\n".encode())
 
 
+def locate(error: Exception) -> str:
+    """For a fault of our own. Its text may quote traffic or a secret, so only its type and place are given."""
+    import traceback
+
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    return f"internal error: {type(error).__name__} in {frame.name}, line {frame.lineno}"
+
+
 def explain(error: Exception) -> str:
     """One line for an error that stops us."""
     if isinstance(error, OSError) and error.strerror:

@@ -6,7 +6,7 @@ import threading
 import warnings
 from collections.abc import Callable
 
-from dsh_egress.messages import UserError, explain, say
+from dsh_egress.messages import UserError, explain, locate, say
 
 
 def fork(work: Callable[[], object]) -> int:
@@ -22,7 +22,7 @@ def fork(work: Callable[[], object]) -> int:
     except (UserError, OSError) as error:
         say(explain(error))
     except Exception as error:
-        say(f"internal error: {type(error).__name__}")
+        say(locate(error))
     finally:
         os._exit(status)
 

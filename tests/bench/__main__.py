@@ -16,6 +16,7 @@ ROWS = {
     "upload": cost.upload,
     "scan": cost.scan,
     "start": commands.start,
+    "serving": commands.serving,
     "check": commands.check,
     "policy": commands.policy,
     "report": commands.report,

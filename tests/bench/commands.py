@@ -54,6 +54,32 @@ def start(rig):
     yield "All of `run`, s", {name: wall(account, "dsh-egress", "run", "--", *argv) for name, argv in commands.items()}
 
 
+def serving(rig):
+    def until_served(through):
+        began = time.perf_counter()
+        proxy = rig.account.serve(through=through, state=rig.home / f"state-{began}")
+        assert proxy.get("https://www.bench.test/chat/completions").status == 200
+        taken = time.perf_counter() - began
+        proxy.process.terminate()
+        proxy.process.wait()
+        return taken
+
+    yield (
+        "From start to the first answer, s",
+        {way: statistics.median(until_served(way) for _ in range(5)) for way in ("serve", "mitmdump")},
+    )
+    path, times = rig.account.write("changing.yaml", "version: 1"), []
+    proxy = rig.account.serve(f"--policy={path}")
+    for number in range(10):
+        time.sleep(number * 0.04)
+        began = time.perf_counter()
+        path.write_text(f"version: 1\ndeny: [h{number}.bench.test]")
+        eventually(lambda url=f"http://h{number}.bench.test/": proxy.get(url).status == 451)
+        times.append(time.perf_counter() - began)
+    proxy.process.terminate()
+    yield "A changed policy takes effect, s", {"longest of ten": max(times)}
+
+
 def check(rig):
     urls = [f"https://h{number}.bench.test/" for number in range(1000)]
     commands = {

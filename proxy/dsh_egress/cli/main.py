@@ -6,7 +6,7 @@ import os
 import sys
 from typing import NoReturn
 
-from dsh_egress.messages import UserError, explain, say
+from dsh_egress.messages import UserError, explain, locate, say
 
 
 def main() -> NoReturn:
@@ -31,5 +31,8 @@ def main() -> NoReturn:
         status = 130
     except (UserError, OSError) as error:
         say(explain(error))
+        status = 2
+    except Exception as error:
+        say(locate(error))
         status = 2
     os._exit(status)

@@ -1,11 +1,14 @@
 """The roots that origins are verified against."""
 
 import os
-import ssl
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from dsh_egress.messages import UserError, explain
+
+if TYPE_CHECKING:
+    import ssl
 
 SYSTEM_BUNDLES = [
     Path("/etc/ssl/certs/ca-certificates.crt"),  # Debian, Ubuntu, Arch, Alpine
@@ -39,7 +42,9 @@ def certificates_in(pem: bytes) -> bytes:
     return b"".join(marker + block.partition(end)[0] + end + b"\n" for block in pem.split(marker)[1:])
 
 
-def client_context(roots: bytes) -> ssl.SSLContext:
+def client_context(roots: bytes) -> "ssl.SSLContext":
+    import ssl  # `run` reads the roots before it starts the command, and needs no TLS itself
+
     # Not create_default_context: it honours SSLKEYLOGFILE, and its strict mode rejects many company CAs.
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN

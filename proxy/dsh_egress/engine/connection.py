@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import ssl
 import time
-import traceback
 from collections.abc import Awaitable
 from dataclasses import replace
 from ipaddress import ip_address
@@ -22,7 +21,7 @@ from dsh_egress.engine.refusal import http_refusal, ssh_refusal
 from dsh_egress.engine.relay import copy, relay
 from dsh_egress.engine.sniff import Carries, offers_only_http2, server_name, sniff
 from dsh_egress.engine.wire import Wire
-from dsh_egress.messages import say
+from dsh_egress.messages import locate, say
 from dsh_egress.policy.decide import WEB_PORTS
 from dsh_egress.policy.explain import unreadable
 from dsh_egress.policy.verdict import Reason, Refused, refusal
@@ -111,9 +110,7 @@ class Connection:
             return Refused.because(Reason.LIMIT_EXCEEDED, "The client took too long to send its request.")
         if isinstance(error, OSError) and (self.wire.ended or self.wire.transport.is_closing()):
             return None
-        # The exception's text may quote traffic, so only its type and place are shown.
-        frame = traceback.extract_tb(error.__traceback__)[-1]
-        say(f"internal error: {type(error).__name__} in {frame.name}, line {frame.lineno}; the request was refused")
+        say(f"{locate(error)}; the request was refused")
         return Refused.because(Reason.INTERNAL_ERROR, "The proxy failed while checking this request.")
 
     def _cut(self, flow: Flow) -> None:

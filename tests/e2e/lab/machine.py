@@ -67,7 +67,7 @@ class Account:
 
     def cli(self, *words, **options):
         result = self.call(*self.program, *words, **options)
-        assert "Traceback" not in result.stderr or words[0] == "run", result.stderr
+        assert "internal error" not in result.stderr, result.stderr
         return result
 
     def run(self, script, *flags, **options):
