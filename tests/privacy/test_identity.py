@@ -1,7 +1,7 @@
 import json
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from dsh_egress.destination.host import Malformed
@@ -24,6 +24,7 @@ def test_only_top_level_extensions_go_and_values_keep_their_bytes(document, inde
     assert len(names) == sum(key.startswith('"dsh_') for key in members)
 
 
+@example(rb'"\ud"')
 @given(
     st.lists(st.sampled_from([*'{}[]":,\\ 1', '"dsh_a"', '"b"', "\\ud", "null", "\xff"])).map(
         lambda parts: "".join(parts).encode("latin-1")

@@ -7,7 +7,7 @@ import string
 from urllib.parse import quote
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from dsh_egress.policy.verdict import Refused
@@ -63,6 +63,10 @@ def streamed(tripwire, data, cuts, coding=""):
 CUTS = st.lists(st.integers(0, 10**4), max_size=8)
 
 
+@example(made_up(16145, 30), b"%0", b"", "percent", [])
+@example(made_up(196173, 43), b"\\", b"", "percent", [55])
+@example(made_up(57, 24), b"", b"", "all percent", [])
+@example(made_up(57, 24), b"%0", b"", "raw", [])
 @given(SECRETS, NOISE, NOISE, st.sampled_from(list(ENCODINGS)), CUTS)
 def test_secret_is_found_in_every_encoding_across_any_chunks(secret, before, after, name, cuts):
     data = ENCODINGS[name](before + secret + after)
@@ -105,6 +109,8 @@ def test_secret_across_a_block_boundary_is_found():
     assert all(wire(secret).source_in(b" " * ((1 << 18) - back) + secret) for back in (0, 1, 20, 39))
 
 
+@example(made_up(102, 58), ["", "%", ""], "wrapped base64", False)
+@example(made_up(100, 24), ["", "\\", ""], "percent", False)
 @given(
     SECRETS,
     st.lists(st.text(st.sampled_from('ab\\"\n\b😀é%u0'), max_size=5), min_size=3, max_size=3),

@@ -12,6 +12,7 @@ type Fields = tuple[tuple[bytes, bytes], ...]
 type Body = bytes | bytearray
 
 _MEMBERS = msgspec.json.Decoder(dict[str, msgspec.Raw])
+_SURROGATE = re.compile(rb"\\u(?=[Dd][89A-Fa-f][0-9A-Fa-f]{2})")
 _OBJECT = re.compile(rb"\s*\{")
 
 
@@ -24,16 +25,8 @@ def strip_extensions(body: Body) -> tuple[Body, list[str]]:
     # JavaScript writes half of a surrogate pair when it cuts text inside an emoji. That is valid JSON,
     # which msgspec rejects, so such escapes go through under another spelling.
     mask = secrets.token_hex(8).encode()
-    spellings = [(b"\\ud", b"\\n" + mask), (b"\\uD", b"\\t" + mask)]
-    masked = body
-    for real, masking in spellings:
-        masked = masked.replace(real, masking)
-    masked, names = _strip(masked)
-    if not names:
-        return body, names
-    for real, masking in spellings:
-        masked = masked.replace(masking, real)
-    return masked, names
+    masked, names = _strip(_SURROGATE.sub(rb"\\n" + mask, body))
+    return masked.replace(b"\\n" + mask, b"\\u") if names else body, names
 
 
 def _strip(body: Body) -> tuple[Body, list[str]]:

@@ -27,6 +27,7 @@ LONGEST = 8192
 _BLOCK = 1 << 18
 _STRIDE = 512
 _HEAD = 8
+_LEAD = 2  # so many characters can be swallowed by a stray % or backslash just before a secret
 _PAD = b"\x01"  # stands where an escape was, so that offsets stay true
 _FOLD = bytes(range(256)).lower()
 _NOISE = bytes(set(range(256)) - set((string.ascii_letters + string.digits).encode()))
@@ -44,6 +45,13 @@ class Hit:
     start: int
     end: int
     source: str
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class _Target:
+    owners: tuple[Secret, ...]
+    """Every source that holds this one value."""
+    needles: frozenset[bytes]
 
 
 class _Decoded(dict[bytes, bytes]):
@@ -82,7 +90,7 @@ def _spellings(value: bytes) -> set[bytes]:
     for shift in range(3):  # only the characters that neighbouring bytes do not affect
         encoded = base64.b64encode(bytes(shift) + value)
         forms.add(encoded[(shift * 8 + 5) // 6 : (shift + len(value)) * 8 // 6])
-    return {_skeleton(_flatten(form)) for form in forms} | {_skeleton(value)}
+    return forms
 
 
 def is_distinctive(value: bytes) -> bool:
@@ -95,15 +103,20 @@ class Tripwire:
         self.secrets = [secret for secret in secrets if is_distinctive(secret.value)]
         owners: dict[bytes, list[Secret]] = {}
         for secret in self.secrets:
-            for needle in _spellings(secret.value):
-                owners.setdefault(needle, []).append(secret)
-        self._needles = sorted(owners)
-        self._owners = [owners[needle] for needle in self._needles]
-        self._heads = {needle[:size] for needle in self._needles for size in range(1, _HEAD + 1)}
-        # Less two characters, which a stray % just before the secret would swallow.
-        coarse = [needle[2:].translate(None, _COARSE_NOISE) for needle in self._needles]
+            owners.setdefault(secret.value, []).append(secret)
+        self._targets: list[_Target] = []  # one for each coarse pattern
+        coarse = []
+        for value, sharing in owners.items():
+            forms = _spellings(value)
+            # As written too: the secret may itself hold what looks like an escape.
+            needles = frozenset(_skeleton(reading) for form in forms for reading in (form, _flatten(form)))
+            self._targets += [_Target(tuple(sharing), needles)] * len(needles)
+            coarse += [needle[_LEAD:].translate(None, _COARSE_NOISE) for needle in needles]
         self._coarse = BytesAhoCorasick(coarse, implementation=Implementation.DFA)
-        self.longest = max(map(len, self._needles), default=0)
+        every = {needle for target in self._targets for needle in target.needles}
+        self._starts = sorted((needle[skip:], needle[:skip]) for needle in every for skip in (0, _LEAD))
+        self._heads = {rest[:size] for rest, _ in self._starts for size in range(1, _HEAD + 1)}
+        self.longest = max(map(len, every), default=0)
         self.reach = max(2048, 6 * self.longest)
         """The most bytes of text that one secret is taken to span."""
 
@@ -116,10 +129,10 @@ class Tripwire:
             block = bytes(data[offset : offset + _BLOCK + self.reach])
             coarse = _unescape(block).translate(_FOLD, _COARSE_NOISE)
             if matches := self._coarse.find_matches_as_indexes(coarse, overlapping=True):
-                suspects = {match[0] for match in matches}
-                suspects = {n for n in suspects if not (exempt and any(map(exempt, self._owners[n])))}
+                suspects = {self._targets[match[0]] for match in matches}
+                suspects = {one for one in suspects if not (exempt and any(map(exempt, one.owners)))}
                 for reading in {_flatten(block), block} if suspects else ():
-                    yield from self._confirm(reading, suspects, offset)
+                    yield from _confirm(block, reading, suspects, offset)
 
     def source_in(self, data: bytes | bytearray, exempt: Exempt | None = None) -> str | None:
         """The source of some secret in the data."""
@@ -132,24 +145,38 @@ class Tripwire:
         best = len(escape[0]) if escape else 0, 0
         for reading in {data, _flatten(data[: len(data) - best[0]])}:
             skeleton = _skeleton(reading)
-            for start in range(max(0, len(skeleton) - self.longest), len(skeleton)):
-                if skeleton[start : start + _HEAD] in self._heads and self._begins_needle(skeleton[start:]):
-                    begin = _Offsets(reading).start(start)
-                    best = max(best[0], len(data) - begin), max(best[1], len(skeleton) - start)
+            for at in range(max(0, len(skeleton) - self.longest), len(skeleton)):
+                if skeleton[at : at + _HEAD] not in self._heads or not (leads := self._leads(skeleton[at:])):
+                    continue
+                start = _Offsets(reading).start(at)
+                begins = [start] if b"" in leads else [_swallowed(data, start, lead) for lead in leads]
+                if found := [begin for begin in begins if begin is not None]:
+                    best = max(best[0], len(data) - min(found)), max(best[1], len(skeleton) - at)
                     break
         return best
 
-    def _begins_needle(self, text: bytes) -> bool:
-        at = bisect_left(self._needles, text)
-        return at < len(self._needles) and self._needles[at].startswith(text)
+    def _leads(self, text: bytes) -> set[bytes]:
+        """What must stand before this text for it to be the start of a secret: b"" if nothing."""
+        first, last = (bisect_left(self._starts, (bound,)) for bound in (text, text + b"\xff"))
+        return {lead for _, lead in self._starts[first:last]}
 
-    def _confirm(self, reading: bytes, suspects: set[int], offset: int) -> Iterator[Hit]:
-        skeleton, offsets = _skeleton(reading), _Offsets(reading)
-        for number in suspects:
-            needle, at = self._needles[number], -1
-            while (at := skeleton.find(needle, at + 1)) >= 0:
-                start, end = offsets.start(at), offsets.of(at + len(needle) - 1) + 1
-                yield Hit(offset + start, offset + end, self._owners[number][0].source)
+
+def _confirm(block: bytes, reading: bytes, suspects: set[_Target], offset: int) -> Iterator[Hit]:
+    skeleton, offsets = _skeleton(reading), _Offsets(reading)
+    for target in suspects:
+        for needle in target.needles:
+            lead, rest, at = needle[:_LEAD], needle[_LEAD:], -1
+            while (at := skeleton.find(rest, at + 1)) >= 0:
+                whole = skeleton.endswith(lead, 0, at)
+                start = offsets.start(at - _LEAD) if whole else _swallowed(block, offsets.start(at), lead)
+                if start is not None:
+                    yield Hit(offset + start, offset + offsets.of(at + len(rest) - 1) + 1, target.owners[0].source)
+
+
+def _swallowed(block: bytes, end: int, lead: bytes) -> int | None:
+    """Where `lead` begins, if it stands just before `end` when read from its own first byte."""
+    starts = range(end - _LEAD, max(-1, end - 64), -1)
+    return next((start for start in starts if _skeleton(_flatten(block[start:end])) == lead), None)
 
 
 class _Offsets:
