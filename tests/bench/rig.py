@@ -132,7 +132,10 @@ class Rig:
     @contextlib.contextmanager
     def delayed(self, round_trip_ms):
         """Packets to FAR and REGISTRY go through wirefilter, between two tap devices."""
-        hub, quiet = tempfile.mkdtemp(dir=self.home) + "/hub", {"stdout": subprocess.DEVNULL, "stdin": subprocess.PIPE}
+        hub, quiet = (
+            tempfile.mkdtemp(dir=self.home) + "/hub",
+            {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL, "stdin": subprocess.PIPE},
+        )
         processes = [self.account.spawn("vde_switch", "--hub", "--tap", "near", "--sock", hub, **quiet)]
         eventually(lambda: os.path.exists(hub + "/ctl"))
         processes.append(self.account.spawn("wirefilter", "-v", f"{hub}:tap://far", "-d", round_trip_ms / 2, **quiet))

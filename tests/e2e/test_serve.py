@@ -227,3 +227,10 @@ def test_sighup_reopens_a_log_that_was_renamed(root):
     proxy.process.send_signal(signal.SIGHUP)
     eventually(log.exists)
     assert (proxy.get("http://good.test/").status, len(proxy.records(1))) == (200, 1)
+
+
+def test_serve_does_not_take_itself_for_its_parent(root):
+    port = free_port()
+    root.spawn(*root.program, "serve", f"--listen=127.0.0.1:{port}", env={"HTTPS_PROXY": f"http://localhost:{port}"})
+    eventually(lambda: accepts(port))
+    assert Client(port, root.state / "ca.pem").get("https://good.test/").status == 200

@@ -5,6 +5,7 @@ import gc
 import signal
 import socket
 from collections.abc import Awaitable, Callable
+from dataclasses import replace
 from ipaddress import ip_address
 
 import uvloop
@@ -30,6 +31,8 @@ def serve(settings: Settings) -> int:
     admin = _bind(settings.admin_listen, "--admin-listen") if settings.admin_listen else None
     listener = _bind(settings.listen, "--listen")
     ports = frozenset(sock.getsockname()[1] for sock in (listener, admin) if sock)
+    if parts.parent and parts.parent.url.host.is_localhost and parts.parent.url.port in ports:
+        parts = replace(parts, parent=None)  # HTTPS_PROXY was set for our clients, machine-wide
     metrics = Metrics(settings.workers)
 
     def work(number: int) -> None:
