@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import gzip
 import resource
+import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -218,3 +219,28 @@ def test_decoded_size_counts_as_held(armed, origin):
 
 def test_upload_that_makes_progress_outlasts_the_deadline(impatient):
     assert impatient.post("https://good.test/", (time.sleep(0.1) or b"more" for _ in range(25))).status == 200
+
+
+def test_post_that_crossed_the_origins_close_is_sent_on_a_new_connection(root, origin, network, needs):
+    needs("nft")
+    proxy = root.serve()
+    proxy.get(MODEL)
+    eventually(lambda: len(origin.open) == 2)
+    spares = list(origin.open)
+
+    def nft(*words):
+        return root.call(*network.enter_world, "nft", *words).stdout
+
+    ports = ", ".join(str(sock.getpeername()[1]) for sock in spares)
+    nft(
+        f"table inet lose {{ chain in {{ type filter hook input priority 0; tcp sport {{ {ports} }} meta length > 120 counter drop; }}; }}"
+    )
+    try:
+        with proxy.open(MODEL, "POST", body=b"{}") as sock:
+            eventually(lambda: "packets 0 " not in nft("list ruleset"))
+            for spare in spares:
+                socket.socket.shutdown(spare, socket.SHUT_WR)
+            assert read_reply(sock).status == 200
+    finally:
+        nft("flush ruleset")
+    assert [seen.method for seen in origin.requests] == ["GET", "POST"]
