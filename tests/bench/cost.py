@@ -80,21 +80,27 @@ def connection(rig):
     yield "New inspected connection, CPU ms", figures
 
 
-def model_request(size, ascii_only=False):
+def model_request(size):
     """A conversation that is full of source code: Python's own library. DSH writes UTF-8, unescaped."""
     sources = "".join(path.read_text() for path in sorted(Path(sysconfig.get_path("stdlib")).glob("*.py")))
     text = (sources * (size // len(sources) + 1))[:size]
     messages = [{"role": "tool", "content": text[at : at + 5000]} for at in range(0, size, 5000)]
-    return json.dumps({"dsh_plugin_packages": [], "messages": messages}, ensure_ascii=ascii_only).encode()
+    return json.dumps({"dsh_plugin_packages": [], "messages": messages}, ensure_ascii=False).encode()
 
 
 def scan(_):
-    tripwire, figures = Tripwire(Secret(value(str(number)).encode(), "bench") for number in range(200)), {}
-    for size, ascii_only in ((1, False), (32, False), (32, True)):
-        body, times = model_request(size * MIB, ascii_only), []
+    tokens, figures = [value(str(number)) for number in range(200)], {}
+    cases = {
+        "1 MiB": (1, tokens),
+        "32 MiB": (32, tokens),
+        "32 MiB, one a phrase": (32, [*tokens[1:], "almost-silent-mountain"]),
+    }
+    for name, (size, values) in cases.items():
+        tripwire = Tripwire(Secret(text.encode(), "bench") for text in values)
+        body, times = model_request(size * MIB), []
         for _ in range(5):
             began = time.process_time()
             assert not list(tripwire.find(strip_extensions(body)[0]))
             times.append(time.process_time() - began)
-        figures[f"{size} MiB" + " with \\u escapes" * ascii_only] = statistics.median(times) * 1000 * MIB / len(body)
+        figures[name] = statistics.median(times) * 1000 * MIB / len(body)
     yield "Stripping and scanning for 200 secrets, ms per MiB", figures

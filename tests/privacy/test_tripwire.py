@@ -104,6 +104,10 @@ def test_value_that_could_occur_by_chance_is_not_learned(value):
     assert not wire(value)
 
 
+def test_secret_of_only_common_letters_is_found():
+    assert wire(b"almost-silent-mountain").source_in(b'{"a": "almost-silent-mountain\\n"}') == "~/file"
+
+
 def test_secret_across_a_block_boundary_is_found():
     secret = made_up(1, 40)
     assert all(wire(secret).source_in(b" " * ((1 << 18) - back) + secret) for back in (0, 1, 20, 39))

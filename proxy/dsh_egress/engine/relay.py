@@ -14,6 +14,7 @@ from dsh_egress.engine.wire import Wire, reset_on_close
 type Count = Callable[[int], object]
 
 _PIPE_BYTES = limits.MIB
+_BULK_BYTES, _BULK_PIECE = 8 * limits.MIB, 16 * limits.KIB
 _IDLE_PIPES = 4
 _pipes: list[tuple[int, int]] = []  # a tunnel holds one only while its receiver is slow
 
@@ -70,6 +71,7 @@ class _Splice:
         self._pipe: tuple[int, int] | None = None
         self._in_pipe = 0
         self._blocked = False
+        self._pause: asyncio.TimerHandle | None = None
         self.moved = 0
         source.setblocking(False)
 
@@ -77,7 +79,7 @@ class _Splice:
         self._count(len(first))
         if first:
             await asyncio.wait_for(self._loop.sock_sendall(self._sink, first), limits.STALL_SECONDS)
-        self._loop.add_reader(self._source.fileno(), self._step)
+        self._listen()
         while not self._done.done():
             before = self.moved + self.other.moved
             await asyncio.wait([self._done], timeout=limits.TUNNEL_IDLE_SECONDS)
@@ -86,11 +88,14 @@ class _Splice:
         self._done.result()
 
     def stop(self) -> None:
+        if self._pause:
+            self._pause.cancel()
         self._loop.remove_reader(self._source.fileno())
         self._loop.remove_writer(self._sink.fileno())
         self._release()
 
     def _step(self) -> None:
+        sent = 0
         try:
             reader, writer = self._pipe = self._pipe or (_pipes.pop() if _pipes else _new_pipe())
             if not self._in_pipe:
@@ -120,7 +125,14 @@ class _Splice:
                 self._loop.add_writer(self._sink.fileno(), self._step)
             else:
                 self._loop.remove_writer(self._sink.fileno())
-                self._loop.add_reader(self._source.fileno(), self._step)
+                self._listen()
+        elif not self._blocked and self.moved > _BULK_BYTES and _BULK_PIECE <= sent < _PIPE_BYTES // 2:
+            # Waking for each piece of a bulk transfer costs more than moving it, so let a few gather.
+            self._loop.remove_reader(self._source.fileno())
+            self._pause = self._loop.call_later(0.001, self._listen)
+
+    def _listen(self) -> None:
+        self._loop.add_reader(self._source.fileno(), self._step)
 
     def _release(self) -> None:
         pipe, self._pipe = self._pipe, None

@@ -32,6 +32,9 @@ _PAD = b"\x01"  # stands where an escape was, so that offsets stay true
 _FOLD = bytes(range(256)).lower()
 _NOISE = bytes(set(range(256)) - set((string.ascii_letters + string.digits).encode()))
 _COARSE_NOISE = _NOISE + b"nrtNRT"
+# Dropping the other common letters is quicker still, provided that enough of every secret is left.
+_COARSER_NOISE = _COARSE_NOISE + b"acdehilmopsuACDEHILMOPSU"
+_COARSE_ENOUGH = 6
 _KEPT = re.compile(rb"[0-9A-Za-z]")
 _PERCENT = re.compile(rb"(%(?:25)?[0-9A-Fa-f]{2})")
 _UNICODE = re.compile(rb"(\\u00[0-9A-Fa-f]{2})")
@@ -105,13 +108,16 @@ class Tripwire:
         for secret in self.secrets:
             owners.setdefault(secret.value, []).append(secret)
         self._targets: list[_Target] = []  # one for each coarse pattern
-        coarse = []
+        rests = []
         for value, sharing in owners.items():
             forms = _spellings(value)
             # As written too: the secret may itself hold what looks like an escape.
             needles = frozenset(_skeleton(reading) for form in forms for reading in (form, _flatten(form)))
             self._targets += [_Target(tuple(sharing), needles)] * len(needles)
-            coarse += [needle[_LEAD:].translate(None, _COARSE_NOISE) for needle in needles]
+            rests += [needle[_LEAD:] for needle in needles]
+        enough = all(len(rest.translate(None, _COARSER_NOISE)) >= _COARSE_ENOUGH for rest in rests)
+        self._noise = _COARSER_NOISE if enough else _COARSE_NOISE
+        coarse = [rest.translate(None, self._noise) for rest in rests]
         self._coarse = BytesAhoCorasick(coarse, implementation=Implementation.DFA)
         every = {needle for target in self._targets for needle in target.needles}
         self._starts = sorted((needle[skip:], needle[:skip]) for needle in every for skip in (0, _LEAD))
@@ -127,7 +133,7 @@ class Tripwire:
         """Hits, in no order, and perhaps overlapping."""
         for offset in range(0, len(data) if self.secrets else 0, _BLOCK):
             block = bytes(data[offset : offset + _BLOCK + self.reach])
-            coarse = _unescape(block).translate(_FOLD, _COARSE_NOISE)
+            coarse = _unescape(block).translate(_FOLD, self._noise)
             if matches := self._coarse.find_matches_as_indexes(coarse, overlapping=True):
                 suspects = {self._targets[match[0]] for match in matches}
                 suspects = {one for one in suspects if not (exempt and any(map(exempt, one.owners)))}
