@@ -65,6 +65,7 @@ CUTS = st.lists(st.integers(0, 10**4), max_size=8)
 
 @example(made_up(16145, 30), b"%0", b"", "percent", [])
 @example(made_up(196173, 43), b"\\", b"", "percent", [55])
+@example(made_up(296, 24), b"", b"A", "raw", [])
 @example(made_up(57, 24), b"", b"", "all percent", [])
 @example(made_up(57, 24), b"%0", b"", "raw", [])
 @given(SECRETS, NOISE, NOISE, st.sampled_from(list(ENCODINGS)), CUTS)

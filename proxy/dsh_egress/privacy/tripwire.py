@@ -98,7 +98,8 @@ def _spellings(value: bytes) -> set[bytes]:
 
 def is_distinctive(value: bytes) -> bool:
     skeleton = _skeleton(_flatten(value))
-    return SHORTEST <= len(value) <= LONGEST and len(skeleton) >= 12 and len(set(skeleton)) >= 6
+    searchable = skeleton[_LEAD:-5].translate(None, _COARSE_NOISE)
+    return SHORTEST <= len(value) <= LONGEST and len(skeleton) >= 12 and len(set(skeleton)) >= 6 and bool(searchable)
 
 
 class Tripwire:
@@ -114,7 +115,8 @@ class Tripwire:
             # As written too: the secret may itself hold what looks like an escape.
             needles = frozenset(_skeleton(reading) for form in forms for reading in (form, _flatten(form)))
             self._targets += [_Target(tuple(sharing), needles)] * len(needles)
-            rests += [needle[_LEAD:] for needle in needles]
+            open_end = _UNFINISHED_ESCAPE.search(value)  # which whatever follows the secret could complete
+            rests += [needle[_LEAD : len(needle) - (len(open_end[0]) if open_end else 0)] for needle in needles]
         enough = all(len(rest.translate(None, _COARSER_NOISE)) >= _COARSE_ENOUGH for rest in rests)
         self._noise = _COARSER_NOISE if enough else _COARSE_NOISE
         coarse = [rest.translate(None, self._noise) for rest in rests]
