@@ -178,8 +178,8 @@ def test_connection_stays_usable_when_the_upload_ends_after_the_answer(proxy, or
     origin.routes["/early"] = reads_body(lambda handler: (handler.reply(status=401), list(handler.pieces())))
     with proxy.open("https://good.test/early", "POST", {"Content-Length": 4}) as sock:
         assert read_reply(sock).status == 401
-        sock.sendall(b"late")
-        assert ask(sock).body == b"hello"
+        sock.sendall(b"lateGET / HTTP/1.1\r\nHost: good.test\r\n\r\n")
+        assert [read_reply(sock).body, ask(sock).body] == [b"hello"] * 2
 
 
 def test_refusal_does_not_wait_for_the_upload_and_survives_it(proxy, origin):

@@ -146,7 +146,7 @@ class Connection:
     async def _requests(self) -> None:
         """Until the connection ends, or a CONNECT turns it into a tunnel."""
         client = ClientPeer(self.wire)
-        while not client.closing and await self._next_request():
+        while not client.closing and (client.has_request or await self._next_request()):
             flow = self._begin()
             head = flow.head = await client.request()
             if not self._tunnel:

@@ -155,6 +155,11 @@ class ClientPeer(_Peer[http.Request]):
     def __init__(self, wire: Wire) -> None:
         super().__init__(wire, _http1.Http1Server)
 
+    @property
+    def has_request(self) -> bool:
+        """When an upload ends after its answer, the next request may be parsed along with its last bytes."""
+        return bool(self._received)
+
     async def request(self) -> http.Request:
         """The next request's head. Its first bytes have arrived."""
         deadline = time.monotonic() + limits.HEAD_SECONDS

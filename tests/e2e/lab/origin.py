@@ -113,7 +113,7 @@ class Origin:
 
     def reset(self):
         self.hang_up()
-        for record in (self.requests, self.connections, self.routes, self.certificates):
+        for record in (self.requests, self.connections, self.routes, self.certificates, self.open):
             record.clear()
 
     def hang_up(self):
