@@ -81,19 +81,13 @@ class Metrics:
         counts = accumulate(sum(self._column(bound)) for bound in _BUCKETS)
         buckets = [(str(float(bound)).replace("inf", "+Inf"), n) for bound, n in zip(_BUCKETS, counts, strict=True)]
         yield HistogramMetricFamily(
-            "dsh_egress_request_duration_seconds",
-            "Request to last byte.",
-            buckets,
-            sum(self._column("seconds")),
+            "dsh_egress_request_duration_seconds", "Request to last byte.", buckets, sum(self._column("seconds"))
         )
         confirmed = min(filter(None, self._column("confirmed")), default=time.time())
         gauges = {
             "open_connections": ("Client connections.", sum(self._column("connections"))),
             "policy_revision": ("The lowest among the workers; 0 if none.", min(self._column("revision"))),
-            "policy_age_seconds": (
-                "Since it was loaded, or its server vouched for it.",
-                time.time() - confirmed,
-            ),
+            "policy_age_seconds": ("Since it was loaded, or its server vouched for it.", time.time() - confirmed),
             "policy_expiry_timestamp_seconds": ("0 if it does not expire.", min(self._column("expires"))),
         }
         for name, (description, value) in gauges.items():

@@ -14,15 +14,7 @@ from dsh_egress.messages import printable
 
 _KEYS = 20_000  # of each table; beyond that, new ones are counted together
 _BARS = 96
-_STEPS = (
-    1,
-    5,
-    15,
-    60,
-    180,
-    720,
-    *(1440 * days for days in (1, 7, 28, 364, 36400)),
-)  # minutes, each dividing the next
+_STEPS = (1, 5, 15, 60, 180, 720, *(1440 * days for days in (1, 7, 28, 364, 36400)))  # minutes, each dividing the next
 OTHERS = "(others)"
 
 

@@ -64,10 +64,7 @@ def _as_text(url: str, explanation: Explanation) -> list[str]:
         "tunnel": "opaque: nothing in it is inspected" * verdict.opaque,
         "to allow": verdict.remedy,
     }
-    return [
-        f"{verdict.word}  {url}",
-        *(f"  {name + ':':<10}{text}" for name, text in details.items() if text),
-    ]
+    return [f"{verdict.word}  {url}", *(f"  {name + ':':<10}{text}" for name, text in details.items() if text)]
 
 
 def doctor(arguments: Namespace, settings: Settings) -> int:

@@ -9,16 +9,7 @@ from dsh_egress.settings import Settings, flag_of, load_settings
 _POLICY = ["policy", "policy_key", "state_dir"]
 _NETWORK = ["dns", "fake_ip", "parent_proxy", "parent_resolves", "trust"]
 _PROXY = [*_POLICY, "policy_poll", "audit_log", "audit_max_bytes", *_NETWORK]
-_SERVE = [
-    "listen",
-    "admin_listen",
-    "allow_client",
-    "clients_file",
-    "ca_cert",
-    "ca_key",
-    "workers",
-    "drain_seconds",
-]
+_SERVE = ["listen", "admin_listen", "allow_client", "clients_file", "ca_cert", "ca_key", "workers", "drain_seconds"]
 _LOG = ["audit_log", "state_dir"]
 _EXAMPLES = """\
 examples:
@@ -51,13 +42,7 @@ def parse(argv: list[str]) -> tuple[argparse.Namespace, Settings]:
     run.add_argument("argv", nargs=argparse.REMAINDER, metavar="-- CMD", help="the command and its arguments")
     run.usage = "%(prog)s [options] -- CMD [ARG ...]"
     _command(commands, "serve", "running.serve", "run a long-lived proxy", [*_SERVE, *_PROXY])
-    _command(
-        commands,
-        "env",
-        "running.env",
-        "print the exports that point a shell at `serve`",
-        ["listen", *_POLICY],
-    )
+    _command(commands, "env", "running.env", "print the exports that point a shell at `serve`", ["listen", *_POLICY])
 
     check = _command(
         commands,
@@ -69,11 +54,7 @@ def parse(argv: list[str]) -> tuple[argparse.Namespace, Settings]:
     check.add_argument("urls", nargs="+", metavar="URL")
     check.add_argument("--method", default="GET", metavar="M", help="the HTTP method (default GET)")
     check.add_argument(
-        "--resolves-to",
-        action="append",
-        default=[],
-        metavar="IP",
-        help="assume this address, and open no socket",
+        "--resolves-to", action="append", default=[], metavar="IP", help="assume this address, and open no socket"
     )
     check.add_argument("--json", action="store_true", help="print one JSON line for each URL")
     doctor = _command(

@@ -216,10 +216,7 @@ class Connection:
             except ssl.SSLEOFError:
                 carries = Carries.NOTHING
             except ssl.SSLError:
-                return (
-                    Carries.OTHER,
-                    f"The client of {name} refused our TLS: it may pin its CA, as kubectl does.",
-                )
+                return (Carries.OTHER, f"The client of {name} refused our TLS: it may pin its CA, as kubectl does.")
             except (TimeoutError, ConnectionError):
                 carries = Carries.NOTHING
         return carries, f"{name} is spoken to in something other than HTTP."

@@ -90,9 +90,7 @@ class Gate:
                 raise _failure("the parent proxy", error, in_tls=isinstance(error, ssl.SSLError)) from None
             peer, status = OriginPeer(wire), 0
             peer.send(
-                connect_request((host_of(address) if address else url.host).authority(url.port), fields),
-                b"",
-                True,
+                connect_request((host_of(address) if address else url.host).authority(url.port), fields), b"", True
             )
             try:
                 status = (await peer.response(limits.CONNECT_SECONDS / min(len(candidates), 3))).status_code

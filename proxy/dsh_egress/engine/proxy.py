@@ -161,11 +161,7 @@ class Proxy:
         self._audit.file.writable()  # a last try for records that are waiting
 
     def _apply(self) -> None:
-        for reread in (
-            lambda: self.addon.vault.adopt(self.addon.policy),
-            self.clients.reload,
-            *self.on_policy,
-        ):
+        for reread in (lambda: self.addon.vault.adopt(self.addon.policy), self.clients.reload, *self.on_policy):
             try:
                 reread()
             except (UserError, OSError) as error:

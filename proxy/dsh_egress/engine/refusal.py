@@ -18,11 +18,7 @@ def message_of(verdict: Verdict) -> str:
         return f"[egress: denied] {verdict.why}"
     if verdict.remedy:
         advice = f"Ask the user, who can run: {verdict.remedy}"
-    elif verdict.rule != BUILT_IN and verdict.reason in (
-        *RULE_REASONS,
-        Reason.TELEMETRY,
-        Reason.REDIRECT_DENIED,
-    ):
+    elif verdict.rule != BUILT_IN and verdict.reason in (*RULE_REASONS, Reason.TELEMETRY, Reason.REDIRECT_DENIED):
         advice = f"Tell the user that it was decided by {verdict.rule}."
     else:
         advice = "Tell the user."

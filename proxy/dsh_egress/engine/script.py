@@ -75,11 +75,7 @@ class EgressAddon:
         shown = http.HTTPFlow(client, connection.Server(address=(ours.url.host.text, ours.url.port)))
         shown.request, shown.response = ours.head, ours.response
         data = shown.request.data
-        data.host, data.port, data.scheme = (
-            ours.url.host.text,
-            ours.url.port,
-            b"https" if ours.url.tls else b"http",
-        )
+        data.host, data.port, data.scheme = (ours.url.host.text, ours.url.port, b"https" if ours.url.tls else b"http")
         shown.comment = record.message or ""
         if record.aborted or not ours.response:
             shown.error = flow.Error("aborted")

@@ -18,12 +18,7 @@ _DRAIN_SECONDS = 0.2  # the command is gone: this only lets its last requests re
 
 class PrivateProxy:
     def __init__(
-        self,
-        parts: Parts,
-        ca: bytes,
-        listener: socket.socket,
-        doors: "Doors | None",
-        first: Callable[[], None],
+        self, parts: Parts, ca: bytes, listener: socket.socket, doors: "Doors | None", first: Callable[[], None]
     ) -> None:
         """The listener already queues connections, so the command boots while mitmproxy is imported."""
         lifeline, self._held = os.pipe()

@@ -44,10 +44,7 @@ def with_web_port(argv: Sequence[str]) -> tuple[list[str], int | None]:
 
 
 def require_version(
-    wrapper: Sequence[str],
-    argv: Sequence[str],
-    environ: Mapping[str, str],
-    lists: Mapping[str, Sequence[str]],
+    wrapper: Sequence[str], argv: Sequence[str], environ: Mapping[str, str], lists: Mapping[str, Sequence[str]]
 ) -> None:
     """Runs confined, like the command. If that is not DSH itself, the DSH on its PATH is checked."""
     prefix = dsh_prefix(argv) or ["dsh"] * bool(shutil.which("dsh", path=environ.get("PATH")))
@@ -56,12 +53,7 @@ def require_version(
     try:
         asked = [*wrapper, *prefix, "--version"]
         output = subprocess.run(
-            asked,
-            env=environ,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            check=True,
-            timeout=_VERSION_SECONDS,
+            asked, env=environ, stdin=subprocess.DEVNULL, capture_output=True, check=True, timeout=_VERSION_SECONDS
         )
     except (OSError, subprocess.SubprocessError):
         raise UserError(

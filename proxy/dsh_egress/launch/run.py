@@ -51,12 +51,7 @@ def run(settings: Settings, argv: list[str], ca: FreshCa) -> int:
 
 class _Launch:
     def __init__(self, parts: Parts, argv: list[str], ca: FreshCa) -> None:
-        self._parts, self._argv, self._settings, self._policy = (
-            parts,
-            argv,
-            parts.settings,
-            parts.sources.policy,
-        )
+        self._parts, self._argv, self._settings, self._policy = (parts, argv, parts.settings, parts.sources.policy)
         self._ca = ca.with_key
         self._files = trust.trust_files(parts.roots + environment.inherited_roots(os.environ), ca.certificate)
         self.cleanup = contextlib.ExitStack()

@@ -18,12 +18,7 @@ def _java_store(pem: bytes) -> bytes:
     parts = [struct.pack(">III", 0xFEEDFEED, 2, len(blocks))]
     for number, der in enumerate(map(base64.b64decode, blocks)):
         alias = b"root-%d" % number
-        parts += (
-            struct.pack(">IH", 2, len(alias)),
-            alias,
-            struct.pack(">QH5sI", 0, 5, b"X.509", len(der)),
-            der,
-        )
+        parts += (struct.pack(">IH", 2, len(alias)), alias, struct.pack(">QH5sI", 0, 5, b"X.509", len(der)), der)
     store = b"".join(parts)
     return (
         store

@@ -138,10 +138,7 @@ def _contradictions(file: PolicyFile) -> list[tuple[Location, str]]:
     found: list[tuple[Location, str]] = []
     if not document.privacy.identity_headers == document.privacy.body_extensions == "keep":
         found += [
-            (
-                ("allow", number),
-                "`inspect: false` on the model API would let DSH's identity through: remove it",
-            )
+            (("allow", number), "`inspect: false` on the model API would let DSH's identity through: remove it")
             for number, rule in file.allow.find(dsh.MODEL_API.host)
             if not rule.inspect and dsh.MODEL_API.port in (rule.ports or [dsh.MODEL_API.port])
         ]

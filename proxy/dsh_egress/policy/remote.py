@@ -143,11 +143,7 @@ class RemotePolicy:
 def _read_store(path: Path) -> tuple[int, bytes, bytes] | None:
     try:
         stored = json.loads(path.read_bytes())
-        return (
-            int(stored["revision"]),
-            base64.b64decode(stored["policy"]),
-            stored["signature"].encode("latin-1"),
-        )
+        return (int(stored["revision"]), base64.b64decode(stored["policy"]), stored["signature"].encode("latin-1"))
     except FileNotFoundError:
         return None
     except (ValueError, LookupError, TypeError, AttributeError):

@@ -19,14 +19,7 @@ _GITHUB = ("**.github.com", "**.githubusercontent.com", "**.githubcopilot.com")
 _AWS = ("**.amazonaws.com", "**.amazonaws.com.cn", "**.api.aws")
 _GOOGLE = ("oauth2.googleapis.com", "www.googleapis.com", "accounts.google.com")
 _GOOGLE_TOKEN_PATHS = ("/token", "/revoke", "/oauth2/v4/token", "/o/oauth2/token")
-_REGISTRY_TOKEN_PATHS = (
-    "/token",
-    "/v2/token",
-    "/oauth2/token",
-    "/oauth2/exchange",
-    "/jwt/auth",
-    "/service/token",
-)
+_REGISTRY_TOKEN_PATHS = ("/token", "/v2/token", "/oauth2/token", "/oauth2/exchange", "/jwt/auth", "/service/token")
 
 
 @dataclass(frozen=True, slots=True, repr=False)
@@ -51,10 +44,7 @@ def aws_homes(*endpoints: object) -> tuple[Pattern, ...]:
 
 
 def aws(text: str, environ: Mapping[str, str], endpoints: list[str]) -> Iterator[Found]:
-    endpoints = [
-        *endpoints,
-        *(value for name, value in environ.items() if name.startswith("AWS_ENDPOINT_URL")),
-    ]
+    endpoints = [*endpoints, *(value for name, value in environ.items() if name.startswith("AWS_ENDPOINT_URL"))]
     for name, value in re.findall(r"(?im)^\s*aws_(secret_access_key|se\w+_token)\s*[=:]\s*(\S+)", text):
         # The secret key signs requests and is itself never sent.
         yield Found(value, aws_homes(*endpoints) if name.lower().endswith("token") else ())
@@ -82,12 +72,7 @@ def kube(text: str) -> Iterator[Found]:
         user = entry.get("user") or {}
         oidc = (user.get("auth-provider") or {}).get("config") or {}
         yield Found(_decoded(user.get("client-key-data", "")))
-        for value in (
-            user.get("token"),
-            user.get("password"),
-            oidc.get("id-token"),
-            oidc.get("access-token"),
-        ):
+        for value in (user.get("token"), user.get("password"), oidc.get("id-token"), oidc.get("access-token")):
             yield Found(str(value or ""), servers)
 
 

@@ -84,12 +84,7 @@ def _skeleton(data: bytes) -> bytes:
 
 
 def _spellings(value: bytes) -> set[bytes]:
-    forms = {
-        value,
-        quote(value).encode(),
-        json.dumps(value.decode(errors="replace")).encode(),
-        value.hex().encode(),
-    }
+    forms = {value, quote(value).encode(), json.dumps(value.decode(errors="replace")).encode(), value.hex().encode()}
     for shift in range(3):  # only the characters that neighbouring bytes do not affect
         encoded = base64.b64encode(bytes(shift) + value)
         forms.add(encoded[(shift * 8 + 5) // 6 : (shift + len(value)) * 8 // 6])

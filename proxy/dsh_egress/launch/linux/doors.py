@@ -13,12 +13,7 @@ from dsh_egress.policy.decide import WEB_PORTS
 from dsh_egress.policy.layers import Policy
 
 LOOPBACKS = ((socket.AF_INET, "127.0.0.1"), (socket.AF_INET6, "::1"))
-_USUAL_PORTS = {
-    22,
-    *WEB_PORTS,
-    4317,
-    4318,
-}  # the last two are OTLP's, so that an export is refused on the record
+_USUAL_PORTS = {22, *WEB_PORTS, 4317, 4318}  # the last two are OTLP's, so that an export is refused on the record
 _MOST_PORTS = 1024
 
 

@@ -49,9 +49,7 @@ def create() -> tuple[Namespace, Namespace]:
     peer = _attribute(1, _link(_VETH) + name + _attribute(28, struct.pack("I", gateway.descriptor)))
     try:
         inside.ask(
-            _NEWLINK,
-            _CREATE,
-            _link(_VETH) + name + _attribute(18, _attribute(1, b"veth") + _attribute(2, peer)),
+            _NEWLINK, _CREATE, _link(_VETH) + name + _attribute(18, _attribute(1, b"veth") + _attribute(2, peer))
         )
     except OSError:
         say("this kernel has no veth driver, so programs that ignore the proxy variables have no network")
@@ -59,9 +57,7 @@ def create() -> tuple[Namespace, Namespace]:
     for namespace, address in ((inside, INSIDE), (gateway, GATEWAY)):
         namespace.ask(_NEWLINK, _CHANGE, _link(_VETH, up=True))
         namespace.ask(
-            _NEWADDR,
-            _CREATE,
-            struct.pack("BBBBI", socket.AF_INET, 30, 0, 0, _VETH) + _attribute(2, address.packed),
+            _NEWADDR, _CREATE, struct.pack("BBBBI", socket.AF_INET, 30, 0, 0, _VETH) + _attribute(2, address.packed)
         )
     inside.ask(_NEWROUTE, _CREATE, _default_route(scope=0, kind=1) + _attribute(5, GATEWAY.packed))
     gateway.ask(_NEWROUTE, _CREATE, _default_route(scope=254, kind=2) + _attribute(4, struct.pack("I", _LOOPBACK)))

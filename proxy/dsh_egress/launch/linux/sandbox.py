@@ -66,11 +66,7 @@ def _keep(channel: socket.socket, view: filesystem.View, command: Command, unwan
     uid, gid = os.geteuid(), os.getegid()
     try:
         os.unshare(os.CLONE_NEWUSER)
-        for name, text in (
-            ("setgroups", "deny"),
-            ("uid_map", f"{uid} {uid} 1"),
-            ("gid_map", f"{gid} {gid} 1"),
-        ):
+        for name, text in (("setgroups", "deny"), ("uid_map", f"{uid} {uid} 1"), ("gid_map", f"{gid} {gid} 1")):
             Path("/proc/self", name).write_text(text)
         namespaces = network.create()
         os.unshare(os.CLONE_NEWPID | os.CLONE_NEWIPC)
