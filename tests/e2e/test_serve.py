@@ -234,3 +234,20 @@ def test_serve_does_not_take_itself_for_its_parent(root):
     root.spawn(*root.program, "serve", f"--listen=127.0.0.1:{port}", env={"HTTPS_PROXY": f"http://localhost:{port}"})
     eventually(lambda: accepts(port))
     assert Client(port, root.state / "ca.pem").get("https://good.test/").status == 200
+
+
+def test_replacement_worker_knows_the_current_logins_and_secrets(root):
+    secret, logins = "a1b2c3d4e5f6g7h8i9j0", root.write("clients", "kept:1\nrevoked:2\n")
+    proxy = root.serve("--workers=2", f"--clients-file={logins}", env={"TOKEN": secret})
+    workers = eventually(lambda: len(children(proxy.process.pid)) == 2 and children(proxy.process.pid))
+    logins.write_text("kept:1\n")
+    root.policy("secrets: {variables: [TOKEN]}")
+    eventually(lambda: "is in force" in proxy.output)
+    for worker in workers:
+        os.kill(worker, signal.SIGKILL)
+    eventually(lambda: len(set(children(proxy.process.pid)) - set(workers)) == 2)
+
+    def status(login, path):
+        return proxy.get(f"http://good.test/{path}", {"Proxy-Authorization": f"Basic {b64(login)}"}).status
+
+    assert [status("kept:1", ""), status("revoked:2", ""), status("kept:1", secret)] == [200, 407, 451]

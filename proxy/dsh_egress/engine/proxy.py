@@ -136,10 +136,15 @@ class Proxy:
             self.addon.policy = await asyncio.to_thread(self._sources.refresh, forced)
             self.addon.tick()
             if forced:
-                with contextlib.suppress(OSError):  # the file that is open goes on being written
-                    self._audit.file.reopen()
-            if forced or self.addon.policy is not policy or self._expired() != expired:
+                self.reread()
+            elif self.addon.policy is not policy or self._expired() != expired:
                 self._apply()
+
+    def reread(self) -> None:
+        """Take up the log, the logins and the secrets as they are now."""
+        with contextlib.suppress(OSError):  # the file that is open goes on being written
+            self._audit.file.reopen()
+        self._apply()
 
     async def drain(self, seconds: float) -> None:
         """Stop accepting, and let what is under way finish until the deadline."""

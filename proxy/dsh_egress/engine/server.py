@@ -39,6 +39,8 @@ def serve(settings: Settings) -> int:
         metrics.become_worker(number)
         proxy = Proxy(parts, authority, clients, metrics)
         proxy.addon.own_ports(ports)
+        if settings.workers > 1:
+            proxy.reread()  # the supervisor that it was forked from keeps only the policy current
 
         async def start() -> None:
             await proxy.listen(listener)

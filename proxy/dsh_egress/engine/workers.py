@@ -43,7 +43,7 @@ def supervise(
     try:
         while not {signal.SIGTERM, signal.SIGINT} & set(received):
             authority.require_valid()
-            forced = bool(received)
+            forced = signal.SIGHUP in received
             if forced:
                 received.remove(signal.SIGHUP)
                 signal_all(signal.SIGHUP)
