@@ -14,7 +14,7 @@ from dsh_egress.messages import UserError
 
 _PREFIX = "DSH_EGRESS_"
 DEFAULT_STATE_DIR = user_state_path("dsh-egress")
-CERTIFICATE_FILE, KEY_FILE = "ca.pem", "ca-key.pem"
+CERTIFICATE_FILE, KEY_FILE, BUNDLE_FILE = "ca.pem", "ca-key.pem", "ca-bundle.pem"
 OUR_PROXY_VARIABLE = "DSH_EGRESS_PROXY_URL"
 INSIDE_RUN = Path("/run/dsh-egress")
 """Holds our files inside the confinement. Not under /tmp, which DSH's own sandbox hides."""
@@ -84,7 +84,7 @@ class Settings(BaseModel):
 
 
 def is_inside_run() -> bool:
-    return os.path.ismount(INSIDE_RUN) and (INSIDE_RUN / "ca-bundle.pem").exists()
+    return os.path.ismount(INSIDE_RUN) and (INSIDE_RUN / BUNDLE_FILE).exists()
 
 
 def user_policy_path() -> Path:

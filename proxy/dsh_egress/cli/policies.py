@@ -53,7 +53,7 @@ def sign(arguments: Namespace, _: Settings) -> int:
     data = read_bytes(Path(arguments.file))
     file = parse_policy(data, arguments.file)
     revision = signing.check_signable(file)
-    if file.document.expires and file.document.expires.timestamp() <= time.time():
+    if file.document.has_expired(time.time()):
         raise UserError(f"{file.where('expires')}: this date has passed, so the policy would refuse all traffic")
     if not _run_tests(file):
         say("not signed, because tests failed")
@@ -69,7 +69,7 @@ def suggest(_: Namespace, settings: Settings) -> int:
 
 
 def _run_tests(file: PolicyFile) -> bool:
-    if file.document.expires and file.document.expires.timestamp() <= time.time():
+    if file.document.has_expired(time.time()):
         print(printable(f"note: {file.where('expires')}: this date has passed; the tests ignore that"))
     outcomes = list(trial.run_tests(file))
     for outcome in outcomes:

@@ -22,7 +22,7 @@ from dsh_egress.engine.authority import Authority
 from dsh_egress.engine.clients import Clients
 from dsh_egress.engine.connection import Connection
 from dsh_egress.engine.flow import Flow, Tunnel
-from dsh_egress.engine.gate import Gate, Link, keep_alive
+from dsh_egress.engine.gate import Gate, Grant, Link, keep_alive
 from dsh_egress.engine.parts import Parts
 from dsh_egress.engine.records import record_of
 from dsh_egress.engine.spares import Spares
@@ -176,19 +176,22 @@ class Proxy:
             connection.recheck()
 
     def _expired(self) -> bool:
-        expiry = self.addon.policy.expiry
-        return expiry is not None and self.addon.situation.now >= expiry[0].timestamp()
+        return self.addon.policy.has_expired(self.addon.situation.now)
 
     def _forget(self, connection: Connection) -> None:
         self._connections.discard(connection)
         self.metrics.set_connections(len(self._connections))
         connection.wire.close()  # in case it was cancelled before it began
 
-    async def _dial_spare(self, origin: Url) -> Link:
+    async def grant_for(self, origin: Url) -> Grant:
+        """Judge and resolve an origin that no client has asked for."""
         flow = Flow("")
         self.addon.http_connect(flow, Tunnel(origin.host, origin.port))
         flow.url = origin
-        return await self.gate.dial(await self.addon.server_connect(flow))
+        return await self.addon.server_connect(flow)
+
+    async def _dial_spare(self, origin: Url) -> Link:
+        return await self.gate.dial(await self.grant_for(origin))
 
 
 def _connection_limit() -> int:

@@ -5,7 +5,6 @@ import os
 import shutil
 import sys
 from collections.abc import Iterator
-from dataclasses import replace
 from enum import StrEnum
 
 from dsh_egress import dsh
@@ -14,7 +13,6 @@ from dsh_egress.destination.addresses import readings
 from dsh_egress.destination.url import Url
 from dsh_egress.engine.authority import Authority
 from dsh_egress.engine.clients import Clients
-from dsh_egress.engine.flow import Flow, Tunnel
 from dsh_egress.engine.parts import Parts, load_parts
 from dsh_egress.engine.proxy import Proxy
 from dsh_egress.launch.self_test import self_test
@@ -63,15 +61,11 @@ def examine(settings: Settings, urls: list[Url]) -> Iterator[Finding]:
 
 async def _reach(parts: Parts, url: Url, offline_is_fine: bool) -> Finding:
     """Resolve, judge, connect and verify as the proxy would. No request is sent."""
-    proxy, flow, name = (
-        Proxy(parts, Authority.generate(), Clients([], None), Metrics()),
-        Flow(""),
-        url.host.authority(url.port),
-    )
+    proxy = Proxy(parts, Authority.generate(), Clients([], None), Metrics())
+    name = url.host.authority(url.port)
     try:
-        proxy.addon.http_connect(flow, Tunnel(url.host, url.port))
-        grant = await proxy.addon.server_connect(flow)
-        link = await proxy.gate.dial(replace(grant, url=url))
+        grant = await proxy.grant_for(url)
+        link = await proxy.gate.dial(grant)
     except Refused as refused:
         verdict = refused.verdict
         text = verdict.why + (f" Run: {verdict.remedy}" if verdict.remedy else "")

@@ -10,7 +10,7 @@ from dsh_egress.destination.url import Url
 from dsh_egress.engine.parts import Parts
 from dsh_egress.launch import trust
 from dsh_egress.policy.layers import Policy
-from dsh_egress.settings import OUR_PROXY_VARIABLE
+from dsh_egress.settings import BUNDLE_FILE, OUR_PROXY_VARIABLE
 
 LOOPBACK_ONLY = "localhost,127.0.0.1,::1"
 # curl reads only the lower-case http_proxy. The npm names outrank a company proxy in .npmrc.
@@ -39,7 +39,7 @@ def pointing_at(
     authority: str, trust_dir: Path, no_proxy: str, policy: Policy, collector: Url | None
 ) -> dict[str, str]:
     variables = dict.fromkeys((*_PROXY, *NPM_PROXY, OUR_PROXY_VARIABLE), f"http://{authority}")
-    variables |= dict.fromkeys(_NO_PROXY, no_proxy) | dict.fromkeys(_CA, str(trust_dir / trust.BUNDLE))
+    variables |= dict.fromkeys(_NO_PROXY, no_proxy) | dict.fromkeys(_CA, str(trust_dir / BUNDLE_FILE))
     variables["NODE_USE_ENV_PROXY"] = "1"
     if policy.blocks_telemetry and not (collector and collector.host in policy.collectors):
         variables["DSH_TELEMETRY_DISABLED"] = "1"

@@ -5,11 +5,13 @@ import hashlib
 import re
 import struct
 
-BUNDLE, JAVA_STORE = "ca-bundle.pem", "cacerts"
+from dsh_egress.settings import BUNDLE_FILE
+
+JAVA_STORE = "cacerts"
 
 
 def trust_files(roots: bytes, ca: bytes) -> dict[str, bytes]:
-    return {BUNDLE: ca + roots, JAVA_STORE: _java_store(ca + roots)}
+    return {BUNDLE_FILE: ca + roots, JAVA_STORE: _java_store(ca + roots)}
 
 
 def _java_store(pem: bytes) -> bytes:

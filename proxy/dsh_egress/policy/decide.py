@@ -92,7 +92,7 @@ def allow_command(request: Request, private: bool = False, opaque: bool = False)
 
 
 def _expired(policy: Policy, situation: Situation) -> Verdict | None:
-    if not policy.expiry or situation.now < policy.expiry[0].timestamp():
+    if not (policy.expiry and policy.has_expired(situation.now)):
         return None
     moment, layer = policy.expiry
     why = f"The policy expired on {moment:%Y-%m-%d %H:%M %Z}, so nothing passes until its owner renews it."

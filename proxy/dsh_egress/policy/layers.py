@@ -65,6 +65,9 @@ class Policy:
         dated = [(x.file.document.expires, x) for x in self.layers if x.file.document.expires]
         self.expiry = min(dated, key=lambda pair: pair[0], default=None)
 
+    def has_expired(self, now: float) -> bool:
+        return self.expiry is not None and self.expiry[1].file.document.has_expired(now)
+
     def switch(self, key: str) -> tuple[object, PolicyFile]:
         """A switch's effective value, and the file that it comes from."""
         read = attrgetter(key)

@@ -31,7 +31,7 @@ def warnings(file: PolicyFile) -> Iterator[str]:
             yield f"{file.where('source', 'keys')}: {key} is not there, and without it nothing starts"
     if document.privacy.collectors and document.privacy.telemetry == "allow":
         yield f"{file.where('privacy', 'collectors')}: this can never apply, since all telemetry is allowed"
-    if document.expires and document.expires.timestamp() <= time.time():
+    if document.has_expired(time.time()):
         yield f"{file.where('expires')}: this date has passed, so all traffic is refused"
 
 

@@ -185,6 +185,9 @@ class Document(Section):
     )
     tests: tuple[Test, ...] = ()
 
+    def has_expired(self, now: float) -> bool:
+        return self.expires is not None and now >= self.expires.timestamp()
+
 
 def json_schema() -> str:
     return json.dumps(

@@ -41,12 +41,9 @@ class Slot:
 
     def moved(self) -> bool:
         """Whether the file's directory is no longer the one that was protected."""
-        directory = self.path.parent if self.path else None
-        return bool(
-            directory
-            and self._protected
-            and _identity(directory) != self._protected.get(directory, _identity(directory))
-        )
+        if not (self.path and self._protected and self.path.parent in self._protected):
+            return False
+        return _identity(self.path.parent) != self._protected[self.path.parent]
 
     def refresh(self, force: bool) -> None:
         # A file must look the same twice running, so that half of a slow write is not taken for all of it.

@@ -43,8 +43,7 @@ def aws_homes(*endpoints: object) -> tuple[Pattern, ...]:
     return homes(*_AWS, *endpoints)
 
 
-def aws(text: str, environ: Mapping[str, str], endpoints: list[str]) -> Iterator[Found]:
-    endpoints = [*endpoints, *(value for name, value in environ.items() if name.startswith("AWS_ENDPOINT_URL"))]
+def aws(text: str, endpoints: list[str]) -> Iterator[Found]:
     for name, value in re.findall(r"(?im)^\s*aws_(secret_access_key|se\w+_token)\s*[=:]\s*(\S+)", text):
         # The secret key signs requests and is itself never sent.
         yield Found(value, aws_homes(*endpoints) if name.lower().endswith("token") else ())

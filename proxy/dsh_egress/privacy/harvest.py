@@ -47,8 +47,8 @@ def from_file(path: Path, reader: Reader) -> list[Secret]:
 
 
 def from_home(environ: Mapping[str, str], setup: dsh.Setup) -> list[Secret]:
-    secrets = [secret for path, reader in _files(environ, setup) for secret in from_file(path, reader)]
     endpoints = [value for name, value in environ.items() if name.startswith("AWS_ENDPOINT_URL")]
+    secrets = [secret for path, reader in _files(environ, setup, endpoints) for secret in from_file(path, reader)]
     github = formats.homes("github.com", environ.get("GH_HOST"), environ.get("GITHUB_SERVER_URL"))
     variables = {
         "AWS_SECRET_ACCESS_KEY": (),
@@ -62,7 +62,7 @@ def from_home(environ: Mapping[str, str], setup: dsh.Setup) -> list[Secret]:
     return [*secrets, Secret(user_id.encode(), USER_ID_SOURCE)]
 
 
-def _files(environ: Mapping[str, str], setup: dsh.Setup) -> Iterator[tuple[Path, Reader]]:
+def _files(environ: Mapping[str, str], setup: dsh.Setup, aws_endpoints: list[str]) -> Iterator[tuple[Path, Reader]]:
     home = Path.home()
     config = Path(environ.get("XDG_CONFIG_HOME") or home / ".config")
 
@@ -87,7 +87,7 @@ def _files(environ: Mapping[str, str], setup: dsh.Setup) -> Iterator[tuple[Path,
     keys += named_in(kube, r"client-key:[ \t]*(.*\S)")
     table: list[tuple[list[Path], Reader]] = [
         (list(dict.fromkeys(keys)), lambda text: [Found(text)] if "PRIVATE KEY-----" in text else []),
-        (aws, partial(formats.aws, environ=environ, endpoints=endpoints)),
+        (aws, partial(formats.aws, endpoints=endpoints + aws_endpoints)),
         (inside([home / ".aws"], "sso/cache/*.json", "cli/cache/*.json"), formats.aws_cache),
         (inside(gcloud, "*.json", "credentials.db", "legacy_credentials/*/adc.json"), formats.gcloud),
         (places(home, "GOOGLE_APPLICATION_CREDENTIALS")[1:], formats.gcloud),

@@ -11,13 +11,14 @@ from pathlib import Path
 from dsh_egress.destination.roots import SYSTEM_BUNDLES
 from dsh_egress.launch import trust
 from dsh_egress.launch.linux.network import GATEWAY
+from dsh_egress.settings import BUNDLE_FILE
 
 _SSH_CONFIG = Path("/etc/ssh/ssh_config")
 
 
 def replacements(files: Mapping[str, bytes], environ: Mapping[str, str]) -> dict[Path, bytes]:
     """By real path. `files` are the trust files."""
-    wanted = dict.fromkeys(SYSTEM_BUNDLES, files[trust.BUNDLE])
+    wanted = dict.fromkeys(SYSTEM_BUNDLES, files[BUNDLE_FILE])
     wanted |= dict.fromkeys(_java_stores(environ), files[trust.JAVA_STORE])
     wanted[Path("/etc/hosts")] = _hosts()
     if os.geteuid() != 0:  # root's files belong to nobody in here, which ssh rejects; a copy belongs to the user
