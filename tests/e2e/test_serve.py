@@ -1,5 +1,6 @@
 """`serve` in production."""
 
+import contextlib
 import json
 import os
 import signal
@@ -16,7 +17,7 @@ from cryptography.hazmat.primitives import hashes, serialization
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.e2e.lab import network as net
-from tests.e2e.lab.client import Client, ask, eventually, read_to_end, start_reply
+from tests.e2e.lab.client import Client, ask, eventually, read_reply, read_to_end, start_reply
 from tests.e2e.lab.machine import accepts, children, free_port, read_records
 from tests.e2e.lab.network import mount
 from tests.planted import b64
@@ -190,6 +191,44 @@ def test_sigterm_stops_accepting_and_lets_streams_finish_to_a_deadline(root, ori
         go_on.set()
         assert (finishing.read(), read_to_end(two), proxy.process.wait(30)) == (b"end", b"", 0)
     assert [(r["path"], r["aborted"]) for r in proxy.records()] == [("/finishes", False), ("/endless", True)]
+
+
+@pytest.mark.parametrize("way", ["serve", "workers", "mitmdump"])
+def test_client_that_connected_before_sigterm_is_served_though_it_was_still_queued(root, way):
+    """A balancer tries elsewhere after a refused connection, but not after one that was made and then reset."""
+    env = {"DSH_EGRESS_WORKERS": "2" if way == "workers" else "1"}
+    proxy = root.serve(through=way.replace("workers", "serve"), env=env)
+    assert proxy.get("http://good.test/").status == 200
+    os.killpg(proxy.process.pid, signal.SIGSTOP)
+    queued = [proxy.open("http://good.test/") for _ in range(90)]  # mitmproxy queues 100
+    proxy.process.terminate()
+    os.killpg(proxy.process.pid, signal.SIGCONT)
+    assert ({read_reply(sock).status for sock in queued}, proxy.process.wait(30)) == ({200}, 0)
+
+
+@pytest.mark.parametrize("workers", ["1", "2"])
+def test_connection_made_while_serve_stops_is_refused_or_served_and_never_reset(root, workers):
+    proxy, statuses = root.serve(f"--workers={workers}"), []
+
+    def until_refused():
+        with contextlib.suppress(ConnectionRefusedError):
+            while True:
+                statuses.append(proxy.get("http://good.test/").status)
+
+    with ThreadPoolExecutor(16) as pool:
+        clients = [pool.submit(until_refused) for _ in range(16)]
+        eventually(lambda: len(statuses) > 50)
+        os.killpg(proxy.process.pid, signal.SIGINT)  # as Ctrl-C does: to the workers as well
+    assert ({client.exception() for client in clients}, set(statuses)) == ({None}, {200})
+    assert proxy.process.wait(30) == 0
+
+
+def test_worker_that_is_stopped_alone_leaves_the_port_open(root):
+    proxy = root.serve("--workers=2")
+    workers = eventually(lambda: len(children(proxy.process.pid)) == 2 and children(proxy.process.pid))
+    os.kill(workers[0], signal.SIGTERM)
+    eventually(lambda: set(children(proxy.process.pid)) - set(workers))
+    assert proxy.get("http://good.test/").status == 200
 
 
 def test_full_disk_refuses_requests_until_there_is_room_and_loses_no_record(root, origin):

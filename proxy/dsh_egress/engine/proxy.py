@@ -23,6 +23,7 @@ from dsh_egress.engine.clients import Clients
 from dsh_egress.engine.connection import Connection
 from dsh_egress.engine.flow import Flow, Tunnel
 from dsh_egress.engine.gate import Gate, Grant, Link, keep_alive
+from dsh_egress.engine.listening import BACKLOG
 from dsh_egress.engine.parts import Parts
 from dsh_egress.engine.records import record_of
 from dsh_egress.engine.spares import Spares
@@ -31,7 +32,7 @@ from dsh_egress.messages import UserError, explain, say
 from dsh_egress.policy.explain import situation_of
 from dsh_egress.policy.verdict import Reason, Refused
 
-TICK_SECONDS = 0.4
+_TICK_SECONDS = 0.4
 _DRAIN_IDLE_SECONDS = 1  # a request may be on its way down a connection that looks idle
 _RESERVED_DESCRIPTORS = 64
 
@@ -73,7 +74,7 @@ class Proxy:
 
         keep_alive(listener)  # accepted sockets inherit it
         loop = asyncio.get_running_loop()
-        self._servers.append(await loop.create_server(lambda: Wire(accept), sock=listener, backlog=4096))
+        self._servers.append(await loop.create_server(lambda: Wire(accept), sock=listener, backlog=BACKLOG))
 
     def accept(self, wire: Wire, tunnel: Tunnel | None = None) -> Connection:
         if len(self._connections) >= self._most_connections and self._idle:
@@ -129,7 +130,7 @@ class Proxy:
             expires = policy.expiry[0].timestamp() if policy.expiry else 0
             self.metrics.set_policy(policy.base.file.document.revision or 0, self._sources.confirmed_at, expires)
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._reload.wait(), TICK_SECONDS)
+                await asyncio.wait_for(self._reload.wait(), _TICK_SECONDS)
             forced, expired = self._reload.is_set(), self._expired()
             self._reload.clear()
             self.authority.require_valid()

@@ -18,6 +18,7 @@ from dsh_egress.audit.record import Record
 from dsh_egress.engine.authority import Authority
 from dsh_egress.engine.clients import Clients
 from dsh_egress.engine.flow import Flow
+from dsh_egress.engine.listening import last_call, turn_away
 from dsh_egress.engine.parts import load_parts
 from dsh_egress.engine.proxy import Proxy
 from dsh_egress.engine.wire import Wire
@@ -48,13 +49,19 @@ class EgressAddon:
         say(f"policy {parts.sources.policy.digest}; clients must trust {settings.state_dir / CERTIFICATE_FILE}")
 
     async def done(self) -> None:
-        await ctx.master.addons.get("proxyserver").servers.update([])
+        self.proxy.draining = True
+        instances = ctx.master.addons.get("proxyserver").servers
+        listeners = [sock for each in instances for made in getattr(each, "_servers", ()) for sock in made.sockets]
+        for listener in listeners:
+            turn_away(listener)
+        await last_call(listeners)
+        await instances.update([])
         await self.proxy.drain(self._drain_seconds)
 
     async def take_over(self, handler: server.ConnectionHandler) -> None:
         io = handler.transports[handler.client]
         reader, writer = cast(Any, io.reader), cast(Any, io.writer)
-        if not isinstance(handler.client.proxy_mode, mode_specs.RegularMode) or self.proxy.draining:
+        if not isinstance(handler.client.proxy_mode, mode_specs.RegularMode):
             writer.close()
             return
         listeners = {address[1] for address in ctx.master.addons.get("proxyserver").listen_addrs()}

@@ -3,7 +3,6 @@
 import asyncio
 import gc
 import signal
-import socket
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from ipaddress import ip_address
@@ -15,10 +14,11 @@ from dsh_egress.destination.addresses import known_addresses
 from dsh_egress.engine.admin import serve_admin
 from dsh_egress.engine.authority import Authority
 from dsh_egress.engine.clients import Clients
+from dsh_egress.engine.listening import bind, last_call, turn_away
 from dsh_egress.engine.parts import load_parts
 from dsh_egress.engine.proxy import Proxy
 from dsh_egress.engine.workers import SIGNALS, supervise
-from dsh_egress.messages import UserError, say
+from dsh_egress.messages import say
 from dsh_egress.settings import CERTIFICATE_FILE, Settings, listen_address
 
 
@@ -28,8 +28,8 @@ def serve(settings: Settings) -> int:
     clients = Clients.for_listeners(settings, list(known_addresses(host) or [ip_address("::")]))
     authority = Authority.kept_in(settings.state_dir, settings.ca_cert, settings.ca_key)
     signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)  # from the moment the port accepts until they are handled
-    admin = _bind(settings.admin_listen, "--admin-listen") if settings.admin_listen else None
-    listener = _bind(settings.listen, "--listen")
+    admin = bind(settings.admin_listen, "--admin-listen") if settings.admin_listen else None
+    listener = bind(settings.listen, "--listen")
     ports = frozenset(sock.getsockname()[1] for sock in (listener, admin) if sock)
     if parts.parent and parts.parent.url.host.is_localhost and parts.parent.url.port in ports:
         parts = replace(parts, parent=None)  # HTTPS_PROXY was set for our clients, machine-wide
@@ -47,7 +47,14 @@ def serve(settings: Settings) -> int:
             if admin:
                 await serve_admin(proxy, admin)
 
-        run_until_stopped(proxy, start, settings.drain_seconds)
+        async def finish() -> None:
+            proxy.draining = True
+            if settings.workers == 1:  # else the port is shared, and is the supervisor's to give up
+                turn_away(listener)
+            await last_call([listener])
+            await proxy.drain(settings.drain_seconds)
+
+        run_until_stopped(proxy, start, finish)
 
     say(
         f"listening on {host.authority(listener.getsockname()[1])} with policy {parts.sources.policy.digest}; "
@@ -59,7 +66,9 @@ def serve(settings: Settings) -> int:
     return supervise(settings.workers, work, parts.sources, authority, listener)
 
 
-def run_until_stopped(proxy: Proxy, start: Callable[[], Awaitable[None]], drain_seconds: float) -> None:
+def run_until_stopped(
+    proxy: Proxy, start: Callable[[], Awaitable[None]], finish: Callable[[], Awaitable[None]]
+) -> None:
     async def main() -> None:
         loop, stop = asyncio.get_running_loop(), asyncio.Event()
         for number in (signal.SIGTERM, signal.SIGINT):
@@ -70,7 +79,7 @@ def run_until_stopped(proxy: Proxy, start: Callable[[], Awaitable[None]], drain_
         keeper = asyncio.create_task(proxy.keep_current())
         keeper.add_done_callback(lambda _: stop.set())
         await stop.wait()
-        await proxy.drain(drain_seconds)
+        await finish()
         if keeper.done():
             keeper.result()
 
@@ -78,14 +87,3 @@ def run_until_stopped(proxy: Proxy, start: Callable[[], Awaitable[None]], drain_
     gc.freeze()  # so that collections do not walk every imported module
     gc.enable()
     uvloop.run(main())
-
-
-def _bind(text: str, flag: str) -> socket.socket:
-    host, port = listen_address(text, flag)
-    ipv6 = ":" in host.text
-    try:
-        family = socket.AF_INET6 if ipv6 else socket.AF_INET
-        return socket.create_server((host.text, port), family=family, backlog=4096, dualstack_ipv6=host.text == "::")
-    except OSError as error:
-        reason = str(error.strerror).partition(" (")[0]
-        raise UserError(f"cannot listen on {text}: {reason}. Choose another address with {flag}.") from None

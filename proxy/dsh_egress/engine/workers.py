@@ -10,7 +10,7 @@ from collections.abc import Callable
 from functools import partial
 
 from dsh_egress.engine.authority import Authority
-from dsh_egress.engine.proxy import TICK_SECONDS
+from dsh_egress.engine.listening import LAST_CALL_SECONDS, turn_away
 from dsh_egress.messages import UserError, say
 from dsh_egress.policy.sources import Sources
 from dsh_egress.processes import fork, stop_with_parent
@@ -59,11 +59,12 @@ def supervise(
             for number in missing:
                 workers[fork(partial(worker, number))] = number
             signal.pthread_sigmask(signal.SIG_UNBLOCK, SIGNALS)
-            time.sleep(TICK_SECONDS / 2)
+            time.sleep(LAST_CALL_SECONDS / 2)
     except UserError as error:
         say(str(error))
         return 2
     finally:
+        turn_away(listener)
         listener.close()
         signal_all(signal.SIGTERM)
         for pid in workers:

@@ -70,6 +70,6 @@ def _serve(parts: Parts, ca: bytes, listener: socket.socket, doors: "Doors | Non
 
             await Doormen(doors, proxy).start()
 
-    run_until_stopped(proxy, start, _DRAIN_SECONDS)
+    run_until_stopped(proxy, start, lambda: proxy.drain(_DRAIN_SECONDS))
     if text := summary.text():
         say(text)
