@@ -237,6 +237,24 @@ def test_sighup_takes_up_a_rotated_credential(root, origin):
     )
 
 
+def test_unreadable_credential_does_not_hold_back_the_rest_of_a_new_policy(root, origin):
+    policy = "credentials: [{variable: LOST, file: ~/lost, hosts: [api.test]}, {variable: KEY, hosts: [%s]}]\n"
+    lost = root.write("lost", "first")
+    root.policy(policy % "api.test")
+    proxy = root.serve(env={"KEY": KEY, "TOKEN": value("x")})
+    headers = {"x-api-key": "dsh-egress-KEY-placeholder", "Authorization": "dsh-egress-LOST-placeholder"}
+    proxy.get("https://api.test/", headers)
+    lost.unlink()
+    root.policy(policy % "other.test" + "secrets: {variables: [TOKEN]}")
+    eventually(lambda: "cannot read the credential for LOST" in proxy.output)
+    proxy.get("https://api.test/", headers)
+    assert [[seen.headers[name] for name in headers] for seen in origin.requests] == [
+        [KEY, "first"],
+        [*headers.values()],
+    ]
+    assert proxy.get(f"https://good.test/{value('x')}").reason == "secret_detected"
+
+
 @pytest.mark.parametrize("url", ["https://good.test/", MODEL])
 def test_secret_in_a_codings_own_framing_is_found(proxy, origin, url):
     packed = io.BytesIO()

@@ -10,7 +10,7 @@ from pathlib import Path
 from dsh_egress import dsh
 from dsh_egress.destination.pattern import Pattern, parse_pattern
 from dsh_egress.destination.url import Url
-from dsh_egress.messages import UserError, explain
+from dsh_egress.messages import explain
 from dsh_egress.policy.layers import Policy
 from dsh_egress.privacy.identity import Fields
 from dsh_egress.privacy.secret import Secret
@@ -39,26 +39,32 @@ class Credential:
         return Secret(self.value.encode(), f"${self.variable}", tuple(pattern for pattern, _ in self.endpoints))
 
 
-def bind(policy: Policy, environ: Mapping[str, str], setup: dsh.Setup | None, salt: str) -> list[Credential]:
-    """The policy's credentials and, given DSH's set-up, its model key. One with no value here is left out."""
+def bind(
+    policy: Policy, environ: Mapping[str, str], setup: dsh.Setup | None, salt: str
+) -> tuple[list[Credential], list[str]]:
+    """The policy's credentials and, given DSH's set-up, its model key; and why any cannot be used.
+
+    One with no value here is left out.
+    """
     wanted = [(entry.variable, entry.file, entry.hosts) for entry in policy.credentials]
     if setup:
         model = tuple((parse_pattern(url.host.text), url.port) for url in setup.deepseek)
         file = next((file for variable, file, _ in wanted if variable == dsh.KEY_VARIABLE), None)
         wanted.append((dsh.KEY_VARIABLE, file, model))
-    credentials = []
+    credentials, problems = [], []
     for variable, file, endpoints in wanted:
         try:
             value = (
                 Path(os.path.expanduser(file)).read_text("utf-8-sig", "replace") if file else environ.get(variable, "")
             )
         except OSError as error:
-            raise UserError(f"cannot read the credential for {variable}: {explain(error)}") from None
-        if value := value.strip():
-            if not _FITS_A_HEADER.fullmatch(value):
-                raise UserError(f"the value of {variable} must be one line of ASCII, to fit in a header")
+            problems.append(f"cannot read the credential for {variable}: {explain(error)}")
+            continue
+        if _FITS_A_HEADER.fullmatch(value := value.strip()):
             credentials.append(Credential(variable, placeholder(variable, salt), value, endpoints))
-    return credentials
+        elif value:
+            problems.append(f"the value of {variable} must be one line of ASCII, to fit in a header")
+    return credentials, problems
 
 
 def fill_in(fields: Fields, url: Url, credentials: Sequence[Credential]) -> Fields:

@@ -8,6 +8,7 @@ from secrets import token_hex
 from typing import TYPE_CHECKING
 
 from dsh_egress import dsh
+from dsh_egress.messages import UserError
 from dsh_egress.policy.layers import Policy
 from dsh_egress.privacy import formats, harvest
 from dsh_egress.privacy.credentials import bind
@@ -30,14 +31,19 @@ class Vault:
         self.adopt(policy)
 
     def adopt(self, policy: Policy) -> None:
-        """A value once learned stays known, so emptying a file does not disarm the tripwire."""
-        self.credentials = bind(policy, self._environ, self._setup, self._salt)
+        """A value once learned stays known, so emptying a file does not disarm the tripwire.
+
+        A credential that cannot be read raises, but only once the rest is in force without it.
+        """
+        self.credentials, problems = bind(policy, self._environ, self._setup, self._salt)
         self._armed = policy.tripwire
         if self._armed:
             if self._found is None:
                 self._found = harvest.from_home(self._environ, self._setup) if self._setup else []
             self._named |= dict.fromkeys(self._named_by(policy))
         self.__dict__.pop("tripwire", None)
+        if problems:
+            raise UserError("\n".join(problems))
 
     def learn_user_id(self, value: bytes) -> None:
         """On its first run DSH makes its UUID after we have looked for the file."""
