@@ -28,6 +28,9 @@ HELD_RESERVE_BYTES = 256 * MIB
 EXPANSION = 100
 """A compressed upload may decode to HELD_BODY_BYTES plus this many times its own size."""
 WEBSOCKET_MESSAGE_BYTES = 32 * MIB
+PIECES_PER_TURN = 128
+"""Chunks or frames that one connection may have handled before the others get a turn."""
+INTERIM_RESPONSES = 1000
 
 CONNECTIONS = 10_000
 

@@ -15,8 +15,9 @@ import zstandard
 
 from tests.e2e.lab import network as net
 from tests.e2e.lab import streams
-from tests.e2e.lab.client import ask, eventually, read_reply, read_to_end, start_reply
+from tests.e2e.lab.client import ask, eventually, read_reply, read_to_end, read_until, start_reply
 from tests.e2e.lab.origin import reads_body, server_context
+from tests.e2e.lab.websocket import echo_websocket, open_websocket
 
 MIB = 1 << 20
 MODEL = "https://api.deepseek.com/chat/completions"
@@ -215,6 +216,23 @@ def test_decoded_size_counts_as_held(armed, origin):
         for _ in range(3):
             stack.enter_context(armed.open(MODEL, "POST", JSON | {"Content-Encoding": "gzip"}, body))
         assert [record["reason"] for record in armed.records(1)] == ["limit_exceeded"]
+
+
+def test_unfinished_websocket_messages_count_as_held(armed, origin):
+    origin.routes["/echo"] = echo_websocket
+    with contextlib.ExitStack() as stack:
+        whole = stack.enter_context(open_websocket(armed))
+        whole.send(bytes(31 * MIB))
+        assert len(whole.recv()) == 31 * MIB
+        for _ in range(17):  # 16 fit
+            upgrade = {"Upgrade": "websocket", "Connection": "Upgrade", "Sec-WebSocket-Key": "a2V5"}
+            sock = stack.enter_context(armed.open("http://good.test/echo", headers=upgrade))
+            assert read_until(sock, b"\r\n\r\n").startswith(b"HTTP/1.1 101")
+            with contextlib.suppress(ConnectionError):
+                sock.sendall(b"\x02\xff" + (31 * MIB).to_bytes(8) + bytes(4 + 31 * MIB))  # not final, masked with 0
+        assert [record["reason"] for record in armed.records(1)] == ["limit_exceeded"]
+        whole.send("small")
+        assert whole.recv() == "small"
 
 
 def test_upload_that_makes_progress_outlasts_the_deadline(impatient):

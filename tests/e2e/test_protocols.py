@@ -100,6 +100,22 @@ def test_interim_responses_are_skipped(proxy, origin):
         assert [ask(sock, path).body for path in ("/hints", "/")] == [b"final", b"hello"]
 
 
+@pytest.mark.parametrize("filler", [b"HTTP/1.1 102 Processing\r\n\r\n", b"\n"])
+def test_endless_interim_responses_end_in_a_clear_failure(proxy, origin, filler):
+    origin.routes["/"] = raw(filler * 1001 + b"HTTP/1.1 204 No Content\r\n\r\n")
+    assert proxy.get("https://good.test/").reason == "connect_failed"
+
+
+def test_origin_may_repeat_its_length_but_not_contradict_it(proxy, origin):
+    for second in (2, 1):
+        origin.routes[f"/{second}"] = raw(
+            b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\ncontent-length: %d\r\n\r\nok" % second
+        )
+    reply = proxy.get("https://good.test/2")
+    assert (reply.headers.items(), reply.body) == ([("Content-Length", "2")], b"ok")
+    assert proxy.get("https://good.test/1").reason == "connect_failed"
+
+
 def test_expect_continue_is_answered(proxy, origin):
     for host in ("good.test", "api.deepseek.com"):
         with proxy.open(f"https://{host}/", "POST", {"Expect": "100-continue", "Content-Length": 2}) as sock:

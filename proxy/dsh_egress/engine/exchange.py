@@ -206,7 +206,7 @@ class Exchange:
             client.send(response, b"", False)
             client.wire.on_end, client.closing = None, True
             check = partial(self._addon.websocket_message, flow) if self._addon.vault.tripwire else None
-            await relay_websocket(flow, client.step_aside(), origin.step_aside(), check)
+            await relay_websocket(flow, client.step_aside(), origin.step_aside(), check, self._charge)
             flow.finished = True
             return
         head: http.Response | None = response

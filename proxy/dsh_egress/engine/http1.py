@@ -4,6 +4,7 @@ They do all the parsing and framing. This module and script.py hold our only use
 does not document, so an upgrade starts here.
 """
 
+import asyncio
 import re
 import time
 from collections import deque
@@ -11,7 +12,7 @@ from typing import Any, cast
 
 import h11
 from mitmproxy import connection, http, options
-from mitmproxy.net.http.http1 import assemble_response_head
+from mitmproxy.net.http import http1
 from mitmproxy.net.http.validate import validate_headers
 from mitmproxy.proxy import commands, context, events
 from mitmproxy.proxy.layers import http as layers
@@ -23,6 +24,7 @@ from dsh_egress.destination.host import Malformed
 from dsh_egress.engine.wire import Wire
 
 _OPTIONS = options.Options()
+_BODY = layers.RequestData, layers.ResponseData
 _SKIPPED = re.compile(rb"\r?\n|HTTP/1\.\d +1(?!01)\d\d\b")
 _TOKEN = re.compile(rb"[!#$%&'*+.^_`|~0-9A-Za-z-]+")  # RFC 9110, section 5.6.2
 _UNSAFE = re.compile(rb"[\0\r\n]")
@@ -46,6 +48,15 @@ def _read_without_trailers(size: int | None, make: Any = _http1.make_body_reader
     return read
 
 
+def _read_with_one_length(lines: list[bytes], read: Any = http1.read_response_head) -> Any:
+    """Some servers repeat Content-Length, which RFC 9112, section 6.3, lets pass if the values are the same."""
+    answer = read(lines)
+    if len(lengths := answer.headers.get_all("content-length")) > 1 and len(set(lengths)) == 1:
+        answer.headers["content-length"] = lengths[0]
+    return answer
+
+
+http1.read_response_head = _read_with_one_length
 _http1.make_body_reader = _read_without_trailers  # type: ignore[assignment]
 # A debugging aid that checks the type of each field of each message, for an eighth of a request's cost.
 http.MessageData.__post_init__ = lambda _: None  # type: ignore[method-assign]
@@ -93,7 +104,7 @@ class _Peer[Incoming: http.Message]:
         received, parts = self._received, []
         while received and not self.done:
             event = received[0]
-            if isinstance(event, layers.RequestData | layers.ResponseData):
+            if isinstance(event, _BODY):
                 parts.append(event.data)
             elif isinstance(event, layers.RequestEndOfMessage | layers.ResponseEndOfMessage):
                 self.done = True
@@ -122,22 +133,29 @@ class _Peer[Incoming: http.Message]:
         return bytes(self._layer.buf.maybe_extract_at_most(len(self._layer.buf)) or b"")
 
     def _run(self, event: events.Event) -> list[bytes]:
-        out = []
-        for command in self._layer._handle_event(event):
-            if type(command) is layers.ReceiveHttp:
-                self._received.append(command.event)
-            elif type(command) is commands.SendData:
-                out.append(command.data)
-            elif isinstance(command, commands.CloseConnection):
-                self.closing = True
-        return out
+        return [data for command in self._layer._handle_event(event) if (data := self._obey(command))]
+
+    def _obey(self, command: commands.Command) -> bytes:
+        """Returns what the command would have sent."""
+        if type(command) is layers.ReceiveHttp:
+            self._received.append(command.event)
+        elif type(command) is commands.SendData:
+            return command.data
+        elif isinstance(command, commands.CloseConnection):
+            self.closing = True
+        return b""
 
     async def _feed(self, seconds: float) -> bool:
         if len(self._layer.buf) > limits.HEAD_BYTES:
             raise TooLarge
         data = await self.wire.read(seconds)
         conn = self._layer.conn
-        self._run(events.DataReceived(conn, data) if data else events.ConnectionClosed(conn))
+        event = events.DataReceived(conn, data) if data else events.ConnectionClosed(conn)
+        for count, command in enumerate(self._layer._handle_event(event), 1):
+            self._obey(command)
+            # Between two chunks the layer is at rest, so the other direction may use it meanwhile.
+            if not count % limits.PIECES_PER_TURN and isinstance(self._received[-1], _BODY):
+                await asyncio.sleep(0)
         return bool(data)
 
     def _checked(self, message: Incoming) -> Incoming:
@@ -184,7 +202,7 @@ class ClientPeer(_Peer[http.Request]):
     def whole(answer: http.Response, request: http.Request | None) -> bytes:
         """A last response, which may come at any point of a request."""
         head_only = request is not None and request.method == "HEAD"
-        return bytes(assemble_response_head(answer)) + (b"" if head_only else answer.raw_content or b"")
+        return bytes(http1.assemble_response_head(answer)) + (b"" if head_only else answer.raw_content or b"")
 
     async def _feed(self, seconds: float) -> bool:
         fed = await super()._feed(seconds)
@@ -209,7 +227,8 @@ class OriginPeer(_Peer[http.Response]):
         return cast(_FinalResponses, self._layer).answered
 
     async def response(self, seconds: float) -> http.Response:
-        cast(_FinalResponses, self._layer).answered = False
+        layer = cast(_FinalResponses, self._layer)
+        layer.answered, layer.skipped = False, 0
         while not self._received:
             if not await self._feed(seconds):
                 raise ConnectionResetError
@@ -224,7 +243,7 @@ class OriginPeer(_Peer[http.Response]):
 class _FinalResponses(_http1.Http1Client):
     """mitmproxy takes a 100 or 103 for the final response, and stalls on a blank line before one."""
 
-    answered = False
+    answered, skipped = False, 0
 
     def read_headers(self, event: events.ConnectionEvent) -> Any:
         if isinstance(event, events.DataReceived):
@@ -232,4 +251,7 @@ class _FinalResponses(_http1.Http1Client):
             while _SKIPPED.match(self.buf._data):
                 if self.buf.maybe_extract_lines() is None:
                     return ()
+                self.skipped += 1
+                if self.skipped > limits.INTERIM_RESPONSES:
+                    raise TooLarge
         return super().read_headers(event)
