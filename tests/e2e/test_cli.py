@@ -48,6 +48,13 @@ def test_check_gives_one_json_line_for_each_url_and_asks_no_one(root, dns):
     assert (result.returncode, dns.queries) == (1, [])
 
 
+def test_check_looks_names_up_together_and_answers_in_order(root, dns):
+    dns.zone["slow.test"] = lambda _: [net.PRIVATE] if "quick.test" in dns.queries else "silence"
+    result = root.cli("check", "--json", "https://slow.test/", "https://quick.test/", "https://slow.test/again")
+    reasons = [json.loads(line)["reason"] for line in result.stdout.splitlines()]
+    assert reasons == ["non_public_address", None, "non_public_address"]
+
+
 def test_check_resolves_only_names_that_pass_and_its_advice_works(root, dns):
     dns.zone["wiki.test"] = [net.PRIVATE]
     assert root.cli("deny", "**.bad.test").returncode == 0

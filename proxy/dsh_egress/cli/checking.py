@@ -11,7 +11,7 @@ from dsh_egress.destination.addresses import own_addresses
 from dsh_egress.destination.host import Malformed
 from dsh_egress.destination.url import parse_url
 from dsh_egress.messages import UserError, printable, say
-from dsh_egress.policy.explain import Explanation, assuming, explain_url, live_lookup, situation_of
+from dsh_egress.policy.explain import Explanation, assuming, explain_live, explain_url, situation_of
 from dsh_egress.policy.sources import Sources
 from dsh_egress.settings import Settings, is_inside_run
 
@@ -27,13 +27,14 @@ def check(arguments: Namespace, settings: Settings) -> int:
         situation = replace(situation, own_addresses=own_addresses())
     if blind := is_inside_run() and not assumed:
         say("names cannot be resolved inside `run`, so each counts as public")
-    lookup = assuming(assumed) if assumed or blind else live_lookup(settings)
-    allowed = True
-    for url in arguments.urls:
-        explanation = explain_url(policy, url, arguments.method.upper(), situation, lookup)
-        allowed &= explanation.verdict.allowed
+    urls, method = arguments.urls, arguments.method.upper()
+    if assumed or blind:
+        explanations = [explain_url(policy, url, method, situation, assuming(assumed)) for url in urls]
+    else:
+        explanations = explain_live(policy, urls, method, situation, settings)
+    for url, explanation in zip(urls, explanations, strict=True):
         print(_as_json(explanation) if arguments.json else "\n".join(map(printable, _as_text(url, explanation))))
-    return 0 if allowed else 1
+    return 0 if all(explanation.verdict.allowed for explanation in explanations) else 1
 
 
 def _as_json(explanation: Explanation) -> str:

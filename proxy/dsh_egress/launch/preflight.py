@@ -11,7 +11,7 @@ from dsh_egress import dsh
 from dsh_egress.destination.addresses import known_addresses
 from dsh_egress.engine.parts import Parts
 from dsh_egress.messages import UserError, say
-from dsh_egress.policy.explain import explain_url, live_lookup, situation_of
+from dsh_egress.policy.explain import explain_live, situation_of
 from dsh_egress.policy.layers import Policy, Role
 from dsh_egress.policy.sources import ORGANISATION_POLICY, require_permit
 from dsh_egress.policy.verdict import FAILURES
@@ -36,7 +36,7 @@ def warn_of_model_access(parts: Parts) -> None:
     setup, policy = parts.setup, parts.sources.policy
     if url := setup.base_url:
         situation = situation_of(setup, parts.settings.fake_ip)
-        verdict = explain_url(policy, url, "CONNECT", situation, live_lookup(parts.settings)).verdict
+        verdict = explain_live(policy, [url], "CONNECT", situation, parts.settings)[0].verdict
         if not verdict.allowed and verdict.reason not in FAILURES:
             advice = f"To allow it, run: {verdict.remedy}" if verdict.remedy else f"The rule is {verdict.rule}."
             say(f"DEEPSEEK_BASE_URL will be refused. {verdict.why} {advice}")

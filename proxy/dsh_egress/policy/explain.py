@@ -1,8 +1,9 @@
 """Verdicts for URLs, outside the proxy: `check`, `policy test` and the look ahead that `run` takes."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 
 from dsh_egress import dsh
 from dsh_egress.destination.addresses import known_addresses
@@ -14,6 +15,8 @@ from dsh_egress.policy.verdict import Reason, Verdict, refusal
 from dsh_egress.settings import Settings
 
 type Lookup = Callable[[Host, int], tuple[Address, ...] | Verdict]
+
+_LOOKUPS_AT_ONCE = 16
 
 
 @dataclass(frozen=True)
@@ -52,25 +55,39 @@ def assuming(addresses: tuple[Address, ...]) -> Lookup:
     return lambda *_: addresses
 
 
-def live_lookup(settings: Settings) -> Lookup:
-    """Resolve as the proxy would."""
+def explain_live(
+    policy: Policy, urls: Sequence[str | Url], method: str, situation: Situation, settings: Settings
+) -> list[Explanation]:
+    """Resolves as the proxy would. A first pass finds the names that may be looked up."""
+    wanted: dict[tuple[Host, int], tuple[Address, ...]] = {}
+    for url in urls:
+        explain_url(policy, url, method, situation, lambda host, port: wanted.setdefault((host, port), ()))
+    answers = dict(zip(wanted, _look_up(list(wanted), settings), strict=True)) if wanted else {}
+    return [explain_url(policy, url, method, situation, lambda host, port: answers[host, port]) for url in urls]
 
-    def lookup(host: Host, port: int) -> tuple[Address, ...] | Verdict:
-        import asyncio
 
-        from dsh_egress.destination.resolver import LookupFailed, Resolver
-        from dsh_egress.destination.roots import client_context, read_roots
+def _look_up(endpoints: list[tuple[Host, int]], settings: Settings) -> list[tuple[Address, ...] | Verdict]:
+    import asyncio
 
-        parent = settings.parent()
+    from dsh_egress.destination.resolver import LookupFailed, Resolver
+    from dsh_egress.destination.roots import client_context, read_roots
+
+    parent, room = settings.parent(), asyncio.Semaphore(_LOOKUPS_AT_ONCE)
+    resolver = Resolver(settings.dns, cache(lambda: client_context(read_roots(settings.trust))))
+
+    async def one(host: Host, port: int) -> tuple[Address, ...] | Verdict:
         if parent and parent.resolves and parent.carries(host, port):
             return ()
-        resolver = Resolver(settings.dns, lambda: client_context(read_roots(settings.trust)))
         try:
-            return asyncio.run(resolver.resolve(host))
+            async with room:
+                return await resolver.resolve(host)
         except LookupFailed as error:
             return not_resolved(host, error, parent is not None)
 
-    return lookup
+    async def every() -> list[tuple[Address, ...] | Verdict]:
+        return await asyncio.gather(*(one(*endpoint) for endpoint in endpoints))
+
+    return asyncio.run(every())
 
 
 def not_resolved(host: Host, error: Exception, has_parent: bool) -> Verdict:
