@@ -6,8 +6,12 @@ import select
 import signal
 import subprocess
 import termios
+import time
+from pathlib import Path
 
 import pytest
+
+from tests.e2e.lab.machine import children
 
 COUNTS_SIGNALS = """
 import signal, sys, time
@@ -21,6 +25,10 @@ print("count", len(seen))
 """
 
 
+def descendants(pid):
+    return [found for child in children(pid) for found in (child, *descendants(child))]
+
+
 class Terminal:
     """An interactive bash on a pseudo-terminal."""
 
@@ -28,7 +36,8 @@ class Terminal:
         self._master, slave = os.openpty()
         self.seen = ""
         ends = dict.fromkeys(("stdin", "stdout", "stderr"), slave)
-        account.spawn("bash", "--norc", "-i", **ends, preexec_fn=lambda: fcntl.ioctl(0, termios.TIOCSCTTY, 0))
+        shell = ["env", "--default-signal", "bash", "--norc", "-i"]  # a background job ignores SIGINT
+        account.spawn(*shell, **ends, preexec_fn=lambda: fcntl.ioctl(0, termios.TIOCSCTTY, 0))
         os.close(slave)
 
     def type(self, keys, then):
@@ -91,6 +100,19 @@ def test_ctrl_z_and_fg(user, run):
     terminal.type("\x1a", "Stopped")
     terminal.type("fg\n", "good.test/'")
     assert "got-text" in terminal.type("text\n", "hello")
+
+
+def test_stop_that_was_continued_before_the_minder_heard_of_it_is_not_repeated(user, run):
+    argv = [*run.split(), "python", "-c", COUNTS_SIGNALS.replace("time.sleep(0.5)", "print(flush=True); input()")]
+    process = user.spawn(*argv, int(signal.SIGTSTP), stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+    process.stdout.readline()
+    [minder] = [pid for pid in descendants(process.pid) if b"minder.py" in Path(f"/proc/{pid}/cmdline").read_bytes()]
+    os.kill(minder, signal.SIGSTOP)
+    os.killpg(process.pid, signal.SIGTSTP)
+    process.stdout.readline()
+    os.killpg(process.pid, signal.SIGCONT)
+    time.sleep(0.3)
+    assert process.communicate("\n", 30)[0] == "count 1\n"
 
 
 def test_command_cannot_type_into_the_terminal(user):

@@ -9,6 +9,9 @@ import select
 import signal
 import sys
 
+# The kernel drops a pending stop when a continue comes, and the reverse. So must we, or a quick `fg` is undone.
+_CANCELLED_BY: dict[int, int] = {signal.SIGTSTP: signal.SIGCONT, signal.SIGCONT: signal.SIGTSTP}
+
 
 def main(channel: int, command: int) -> None:
     wakeups, writer = os.pipe()
@@ -27,7 +30,7 @@ def main(channel: int, command: int) -> None:
         elif not (request := os.read(channel, 1)):
             os.kill(command, signal.SIGKILL)  # `run` was killed
             return
-        else:
+        elif _CANCELLED_BY.get(request[0]) not in signal.sigpending():
             # A signal that we got too went to the whole process group, as Ctrl-C does: the command has it.
             to_group = request[0] in signal.sigpending() and signal.sigwait([request[0]])
             if not (to_group and os.getpgid(command) == os.getpgid(0)):
