@@ -1,10 +1,13 @@
 """Turns records into lines of the audit file."""
 
 import msgspec
-import structlog
 
 from dsh_egress.audit.file import AuditFile
 from dsh_egress.audit.record import Record
+from dsh_egress.imports import absent
+
+with absent("rich"):  # for its console renderer
+    import structlog
 
 
 class AuditLog:

@@ -1,8 +1,4 @@
-"""mitmproxy's HTTP/1 layers, driven over a Wire.
-
-They do all the parsing and framing. This module and script.py hold our only uses of API that mitmproxy
-does not document, so an upgrade starts here.
-"""
+"""mitmproxy's HTTP/1 layers, driven over a Wire. They do all the parsing and framing."""
 
 import asyncio
 import re
@@ -10,21 +6,18 @@ import time
 from collections import deque
 from typing import Any, cast
 
-import h11
 from mitmproxy import connection, http, options
 from mitmproxy.net.http import http1
 from mitmproxy.net.http.validate import validate_headers
 from mitmproxy.proxy import commands, context, events
-from mitmproxy.proxy.layers import http as layers
-from mitmproxy.proxy.layers.http import _http1
-from mitmproxy.proxy.layers.tls import parse_client_hello as parse_client_hello
 
 from dsh_egress import limits
 from dsh_egress.destination.host import Malformed
+from dsh_egress.engine.borrowed import ReceiveHttp, layers, messages
 from dsh_egress.engine.wire import Wire
 
 _OPTIONS = options.Options()
-_BODY = layers.RequestData, layers.ResponseData
+_BODY = messages.RequestData, messages.ResponseData
 _SKIPPED = re.compile(rb"\r?\n|HTTP/1\.\d +1(?!01)\d\d\b")
 _TOKEN = re.compile(rb"[!#$%&'*+.^_`|~0-9A-Za-z-]+")  # RFC 9110, section 5.6.2
 _UNSAFE = re.compile(rb"[\0\r\n]")
@@ -32,34 +25,6 @@ _UNSAFE = re.compile(rb"[\0\r\n]")
 
 class TooLarge(Exception):
     pass
-
-
-def _read_without_trailers(size: int | None, make: Any = _http1.make_body_reader) -> Any:
-    """mitmproxy raises on trailers. They are dropped, which also keeps identity from riding in them."""
-    reader = make(size)
-    if size is not None:
-        return reader
-
-    def read(buffer: Any) -> Any:
-        event = reader(buffer)
-        return h11.EndOfMessage() if isinstance(event, h11.EndOfMessage) else event
-
-    read.read_eof = reader.read_eof  # type: ignore[attr-defined]
-    return read
-
-
-def _read_with_one_length(lines: list[bytes], read: Any = http1.read_response_head) -> Any:
-    """Some servers repeat Content-Length, which RFC 9112, section 6.3, lets pass if the values are the same."""
-    answer = read(lines)
-    if len(lengths := answer.headers.get_all("content-length")) > 1 and len(set(lengths)) == 1:
-        answer.headers["content-length"] = lengths[0]
-    return answer
-
-
-http1.read_response_head = _read_with_one_length
-_http1.make_body_reader = _read_without_trailers  # type: ignore[assignment]
-# A debugging aid that checks the type of each field of each message, for an eighth of a request's cost.
-http.MessageData.__post_init__ = lambda _: None  # type: ignore[method-assign]
 
 
 def response(status: int, body: bytes = b"", headers: dict[str, str] | None = None) -> http.Response:
@@ -74,10 +39,10 @@ def connect_request(authority: str, fields: list[tuple[bytes, bytes]]) -> http.R
 class _Peer[Incoming: http.Message]:
     """One side of an HTTP/1 connection: a head, then `read` until `done`."""
 
-    _layer: _http1.Http1Connection
+    _layer: layers.Http1Connection
     _sends: tuple[Any, Any, Any]
 
-    def __init__(self, wire: Wire, make: type[_http1.Http1Server | _http1.Http1Client]) -> None:
+    def __init__(self, wire: Wire, make: type[layers.Http1Server | layers.Http1Client]) -> None:
         self.wire = wire
         client = connection.Client(peername=("", 0), sockname=("", 0))
         self._layer = make(context.Context(client, _OPTIONS))
@@ -106,7 +71,7 @@ class _Peer[Incoming: http.Message]:
             event = received[0]
             if isinstance(event, _BODY):
                 parts.append(event.data)
-            elif isinstance(event, layers.RequestEndOfMessage | layers.ResponseEndOfMessage):
+            elif isinstance(event, messages.RequestEndOfMessage | messages.ResponseEndOfMessage):
                 self.done = True
             elif parts:
                 break
@@ -137,7 +102,7 @@ class _Peer[Incoming: http.Message]:
 
     def _obey(self, command: commands.Command) -> bytes:
         """Returns what the command would have sent."""
-        if type(command) is layers.ReceiveHttp:
+        if type(command) is ReceiveHttp:
             self._received.append(command.event)
         elif type(command) is commands.SendData:
             return command.data
@@ -168,10 +133,10 @@ class _Peer[Incoming: http.Message]:
 
 
 class ClientPeer(_Peer[http.Request]):
-    _sends = layers.ResponseHeaders, layers.ResponseData, layers.ResponseEndOfMessage
+    _sends = messages.ResponseHeaders, messages.ResponseData, messages.ResponseEndOfMessage
 
     def __init__(self, wire: Wire) -> None:
-        super().__init__(wire, _http1.Http1Server)
+        super().__init__(wire, layers.Http1Server)
 
     @property
     def has_request(self) -> bool:
@@ -212,7 +177,7 @@ class ClientPeer(_Peer[http.Request]):
 
 
 class OriginPeer(_Peer[http.Response]):
-    _sends = layers.RequestHeaders, layers.RequestData, layers.RequestEndOfMessage
+    _sends = messages.RequestHeaders, messages.RequestData, messages.RequestEndOfMessage
 
     def __init__(self, wire: Wire) -> None:
         super().__init__(wire, _FinalResponses)
@@ -233,14 +198,14 @@ class OriginPeer(_Peer[http.Response]):
             if not await self._feed(seconds):
                 raise ConnectionResetError
         event = self._received.popleft()
-        if not isinstance(event, layers.ResponseHeaders):
+        if not isinstance(event, messages.ResponseHeaders):
             raise Malformed("the response is not valid HTTP")
         if event.response.status_code in (101, 204, 304):  # mitmproxy would end these with a stray chunk
             event.response.headers.pop("transfer-encoding", None)
         return self._checked(event.response)
 
 
-class _FinalResponses(_http1.Http1Client):
+class _FinalResponses(layers.Http1Client):
     """mitmproxy takes a 100 or 103 for the final response, and stalls on a blank line before one."""
 
     answered, skipped = False, 0

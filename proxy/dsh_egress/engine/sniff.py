@@ -5,7 +5,8 @@ import time
 from enum import Enum, auto
 
 from dsh_egress import limits
-from dsh_egress.engine.http1 import TooLarge, parse_client_hello
+from dsh_egress.engine.borrowed import parse_client_hello
+from dsh_egress.engine.http1 import TooLarge
 from dsh_egress.engine.wire import Wire
 
 _REQUEST_LINE = re.compile(rb"[\r\n]*[!-~]+ [^\n]* HTTP/1\.[01]\r?\n")

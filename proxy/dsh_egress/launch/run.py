@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from dsh_egress.engine.parts import Parts, load_parts
+from dsh_egress.imports import as_given
 from dsh_egress.launch import environment, preflight, trust
 from dsh_egress.launch.command import Command, exit_status
 from dsh_egress.launch.fresh_ca import FreshCa
@@ -132,7 +133,7 @@ class _Launch:
         )
 
     def _command(self, variables: Mapping[str, str], wrapper: list[str] | None = None) -> Command:
-        environ = environment.for_command(os.environ, variables, self._parts)
+        environ = environment.for_command(as_given(os.environ), variables, self._parts)
         return Command(self._argv, environ, preflight.version_lists(self._policy), wrapper or ())
 
     def _see_through(self, command: Command, proxy: PrivateProxy, listener: socket.socket, loss: str) -> int | None:
