@@ -120,9 +120,14 @@ def installs(rig):
         assert result.returncode == 0, result.stderr
         return int(result.stdout) / 1e9
 
+    ways = {
+        "direct": "",
+        "dsh-egress run": "dsh-egress run --policy=default --",
+        "with a tunnel rule": "dsh-egress run --",
+    }
     with rig.delayed(30):
         for title, script in scripts.items():
-            rounds = [[once(script, prefix) for prefix in ("", "dsh-egress run --")] for _ in range(7)]
+            rounds = [[once(script, prefix) for prefix in ways.values()] for _ in range(7)]
             medians = map(statistics.median, zip(*rounds, strict=True))
-            yield f"{title} at 30 ms round trip, s", dict(zip(("direct", "dsh-egress run"), medians, strict=True))
+            yield f"{title} at 30 ms round trip, s", dict(zip(ways, medians, strict=True))
     server.close()

@@ -1,5 +1,6 @@
 """Real programs under `run`, with no set-up of their own, in a home that is full of credentials."""
 
+import contextlib
 import hashlib
 import json
 import subprocess
@@ -36,6 +37,15 @@ def follow_advice(account, result):
     command = result.stderr.partition("to allow it: ")[2].splitlines()[0]
     assert account.call("sh", "-c", command).returncode == 0
     return command
+
+
+@contextlib.contextmanager
+def bound(source, target):
+    net.mount("--bind", source, target)
+    try:
+        yield
+    finally:
+        subprocess.run(["umount", "--lazy", target], check=True)
 
 
 FETCH = "fetch('https://good.test/').then(r => r.text()).then(t => process.stdout.write(t))"
@@ -88,6 +98,26 @@ def test_scoped_npm_package(developer, origin, needs, install):
     )
     assert passed_through(developer) == {"npm.test"}
     assert developer.run("npm config get registry && pnpm config get registry").stderr == ""
+
+
+@pytest.mark.parametrize("setting", ["cafile=/etc/ssl/certs/ca-certificates.crt", "ca=not-ours"])
+def test_npm_gets_the_public_roots_only_once_a_tunnel_needs_them(user, origin, roots, setting):
+    origin.routes["/-/ping"] = static("{}", "application/json")
+    user.write("work/.npmrc", f"{setting}\nregistry=https://npm.test/\nfetch-retries=0\nupdate-notifier=false")
+    user.policy("allow: [{host: git.test, ports: [22], inspect: false}]")
+    script = 'while read _; do npm ping >&2; echo $? $(grep -c BEGIN "$npm_config_cafile"); done'
+    with bound(roots, "/etc/ssl/certs/ca-certificates.crt"):
+        process = user.start_run(script, env={"SSL_CERT_FILE": ""})
+
+        def ping():
+            print(file=process.stdin, flush=True)
+            return process.stdout.readline()
+
+        assert ping() == "0 1\n"
+        user.policy("allow: [{host: npm.test, inspect: false}]")
+        eventually(lambda: ping() == "0 2\n" and user.records()[-1]["method"] == "CONNECT")
+        process.communicate("")
+    assert [path.name for path in user.state.iterdir()] == ["audit.jsonl"]
 
 
 @pytest.mark.parametrize(

@@ -19,16 +19,20 @@ SYSTEM_BUNDLES = [
 ]
 
 
+def system_bundle() -> Path | None:
+    return next((path for path in SYSTEM_BUNDLES if os.access(path, os.R_OK)), None)
+
+
 def read_roots(extra: Sequence[Path] = ()) -> bytes:
     """The PEM of SSL_CERT_FILE, or else of the system's bundle, and of `extra`."""
     named = os.environ.get("SSL_CERT_FILE")
-    bundle = Path(named) if named else next((path for path in SYSTEM_BUNDLES if path.exists()), None)
+    bundle = Path(named) if named else system_bundle()
     if bundle is None:
         raise UserError("this system has no CA bundle. Install ca-certificates, or set SSL_CERT_FILE.")
     roots = []
     for path in (bundle, *extra):
         try:
-            roots.append(certificates_in(path.read_bytes()))
+            roots.append(b"".join(certificates_in(path.read_bytes())))
         except OSError as error:
             raise UserError(f"cannot read the trusted roots: {explain(error)}") from None
         if not roots[-1]:
@@ -36,10 +40,10 @@ def read_roots(extra: Sequence[Path] = ()) -> bytes:
     return b"".join(roots)
 
 
-def certificates_in(pem: bytes) -> bytes:
+def certificates_in(pem: bytes) -> list[bytes]:
     """And nothing else: bundles are shown to the command, and a file may hold a key too."""
     marker, end = b"-----BEGIN CERTIFICATE-----", b"-----END CERTIFICATE-----"
-    return b"".join(marker + block.partition(end)[0] + end + b"\n" for block in pem.split(marker)[1:])
+    return [marker + block.partition(end)[0] + end + b"\n" for block in pem.split(marker)[1:]]
 
 
 def client_context(roots: bytes) -> "ssl.SSLContext":

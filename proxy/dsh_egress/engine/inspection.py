@@ -13,9 +13,10 @@ from dsh_egress.engine.flow import Flow
 from dsh_egress.policy.layers import Policy
 from dsh_egress.policy.verdict import Reason, Refused
 from dsh_egress.privacy import telemetry
+from dsh_egress.privacy.credentials import Fields
 from dsh_egress.privacy.encoding import Decoder
 from dsh_egress.privacy.harvest import USER_ID_SOURCE
-from dsh_egress.privacy.identity import Body, Fields, strip_extensions
+from dsh_egress.privacy.identity import Body, strip_extensions
 from dsh_egress.privacy.redaction import marker, redact
 from dsh_egress.privacy.secret import AUTHENTICATION_HEADERS, SIGNED_URL_PARAMETERS, Secret
 from dsh_egress.privacy.tripwire import Exempt

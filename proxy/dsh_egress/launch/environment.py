@@ -8,7 +8,7 @@ from pathlib import Path
 from dsh_egress.destination.roots import SYSTEM_BUNDLES, certificates_in
 from dsh_egress.destination.url import Url
 from dsh_egress.engine.parts import Parts
-from dsh_egress.launch import trust
+from dsh_egress.launch import npm_roots, trust
 from dsh_egress.policy.layers import Policy
 from dsh_egress.settings import BUNDLE_FILE, OUR_PROXY_VARIABLE
 
@@ -24,7 +24,7 @@ _CA = (
     "REQUESTS_CA_BUNDLE",
     "GIT_SSL_CAINFO",
     "PIP_CERT",
-    "npm_config_cafile",
+    npm_roots.VARIABLE,
     "CARGO_HTTP_CAINFO",
     "AWS_CA_BUNDLE",
     "GRPC_DEFAULT_SSL_ROOTS_FILE_PATH",
@@ -50,7 +50,7 @@ def inherited_roots(inherited: Mapping[str, str]) -> bytes:
     """What the user's tools trusted already. They still need it for a tunnel, or for a server of their own."""
     files = {Path(inherited[name]) for name in _CA[1:] if os.path.isfile(inherited.get(name, ""))}
     files -= {Path(inherited.get(_CA[0]) or SYSTEM_BUNDLES[0])}
-    return b"".join(certificates_in(path.read_bytes()) for path in sorted(files) if os.access(path, os.R_OK))
+    return b"".join(certificates_in(b"".join(path.read_bytes() for path in sorted(files) if os.access(path, os.R_OK))))
 
 
 def java_options(host: str, port: int, trust_dir: Path) -> str:

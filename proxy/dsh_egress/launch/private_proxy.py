@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from dsh_egress.engine.parts import Parts
 from dsh_egress.messages import say
+from dsh_egress.policy.layers import Policy
 from dsh_egress.processes import fork, stop_with_parent
 
 if TYPE_CHECKING:
@@ -18,7 +19,13 @@ _DRAIN_SECONDS = 0.2  # the command is gone: this only lets its last requests re
 
 class PrivateProxy:
     def __init__(
-        self, parts: Parts, ca: bytes, listener: socket.socket, doors: "Doors | None", first: Callable[[], None]
+        self,
+        parts: Parts,
+        ca: bytes,
+        listener: socket.socket,
+        doors: "Doors | None",
+        first: Callable[[], None],
+        on_policy: Callable[[Policy], None],
     ) -> None:
         """The listener already queues connections, so the command boots while mitmproxy is imported."""
         lifeline, self._held = os.pipe()
@@ -31,7 +38,7 @@ class PrivateProxy:
             os.dup2(nothing, 0)
             os.dup2(nothing, 1)
             signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])  # a quick command need not wait for us
-            _serve(parts, ca, listener, doors, lifeline)
+            _serve(parts, ca, listener, doors, lifeline, on_policy)
 
         self._pid: int | None = fork(work)
         os.close(lifeline)
@@ -49,7 +56,14 @@ class PrivateProxy:
             os.waitpid(self._pid, 0)
 
 
-def _serve(parts: Parts, ca: bytes, listener: socket.socket, doors: "Doors | None", lifeline: int) -> None:
+def _serve(
+    parts: Parts,
+    ca: bytes,
+    listener: socket.socket,
+    doors: "Doors | None",
+    lifeline: int,
+    on_policy: Callable[[Policy], None],
+) -> None:
     from dsh_egress.audit.metrics import Metrics
     from dsh_egress.audit.summary import Summary
     from dsh_egress.engine.authority import Authority
@@ -61,6 +75,7 @@ def _serve(parts: Parts, ca: bytes, listener: socket.socket, doors: "Doors | Non
     proxy, summary = Proxy(parts, Authority.restore(ca), clients, Metrics()), Summary()
     proxy.addon.own_ports(frozenset(sock.getsockname()[1] for sock in (doors.published if doors else [listener])))
     proxy.on_record.append(lambda _, record: summary.add(record))
+    proxy.on_policy.append(lambda: on_policy(proxy.addon.policy))
 
     async def start() -> None:
         stop_with_parent(lifeline)

@@ -4,7 +4,6 @@ import os
 import re
 import shutil
 import socket
-import subprocess
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
 
@@ -50,6 +49,8 @@ def require_version(
     prefix = dsh_prefix(argv) or ["dsh"] * bool(shutil.which("dsh", path=environ.get("PATH")))
     if not prefix or not lists:
         return
+    import subprocess
+
     try:
         asked = [*wrapper, *prefix, "--version"]
         output = subprocess.run(

@@ -11,14 +11,14 @@ from pathlib import Path
 
 from dsh_egress.engine.parts import Parts, load_parts
 from dsh_egress.imports import as_given
-from dsh_egress.launch import environment, preflight, trust
+from dsh_egress.launch import environment, npm_roots, preflight, trust
 from dsh_egress.launch.command import Command, exit_status
 from dsh_egress.launch.fresh_ca import FreshCa
 from dsh_egress.launch.private_proxy import PrivateProxy
 from dsh_egress.launch.recognise import with_web_port
 from dsh_egress.messages import UserError, say
 from dsh_egress.processes import fork
-from dsh_egress.settings import KEY_FILE, Settings, is_inside_run
+from dsh_egress.settings import BUNDLE_FILE, KEY_FILE, Settings, is_inside_run
 
 UNCONFINED = (
     "--no-confine: only programs that honour proxy variables are controlled. DSH's telemetry exporter and "
@@ -56,6 +56,11 @@ class _Launch:
         self._ca = ca.with_key
         self._files = trust.trust_files(parts.roots + environment.inherited_roots(os.environ), ca.certificate)
         self.cleanup = contextlib.ExitStack()
+        self._npm_file = self.cleanup.enter_context(
+            tempfile.NamedTemporaryFile(prefix="run-", suffix=".pem", dir=self._settings.state_dir.absolute())  # noqa: SIM115
+        )
+        self._npm_roots = npm_roots.NpmRoots(self._npm_file, self._files[BUNDLE_FILE])
+        self._npm_roots.follow(self._policy)
 
     def in_namespaces(self) -> int | None:
         from dsh_egress.launch.linux import doors, filesystem, kernel, sandbox
@@ -84,7 +89,7 @@ class _Launch:
             opened.open_for(self._policy)
         except ConnectionError:
             return None  # the keeper has said why
-        proxy = PrivateProxy(self._parts, self._ca, listener, opened, command.channel.close)
+        proxy = PrivateProxy(self._parts, self._ca, listener, opened, command.channel.close, self._npm_roots.follow)
         opened.close()
         return self._see_through(command, proxy, listener, "the command has no network from now on")
 
@@ -115,7 +120,7 @@ class _Launch:
         self.cleanup.callback(os.waitpid, fork(command.start), 0)
         self.cleanup.callback(command.channel.close)
         command.close()
-        proxy = PrivateProxy(self._parts, self._ca, listener, None, command.channel.close)
+        proxy = PrivateProxy(self._parts, self._ca, listener, None, command.channel.close, self._npm_roots.follow)
         return self._see_through(command, proxy, listener, "requests through it fail from now on")
 
     def _protect(self) -> tuple[list[Path], list[Path]]:
@@ -128,9 +133,9 @@ class _Launch:
         return [*directories, *files, *preflight.protect_own_code()], [key] * key.exists()
 
     def _variables(self, port: int, trust_dir: Path, no_proxy: str) -> dict[str, str]:
-        return environment.pointing_at(
-            f"127.0.0.1:{port}", trust_dir, no_proxy, self._policy, self._parts.setup.collector
-        )
+        collector = self._parts.setup.collector
+        variables = environment.pointing_at(f"127.0.0.1:{port}", trust_dir, no_proxy, self._policy, collector)
+        return variables | {npm_roots.VARIABLE: self._npm_file.name}
 
     def _command(self, variables: Mapping[str, str], wrapper: list[str] | None = None) -> Command:
         environ = environment.for_command(as_given(os.environ), variables, self._parts)

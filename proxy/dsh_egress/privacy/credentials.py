@@ -12,8 +12,9 @@ from dsh_egress.destination.pattern import Pattern, parse_pattern
 from dsh_egress.destination.url import Url
 from dsh_egress.messages import explain
 from dsh_egress.policy.layers import Policy
-from dsh_egress.privacy.identity import Fields
 from dsh_egress.privacy.secret import Secret
+
+type Fields = tuple[tuple[bytes, bytes], ...]
 
 _HEADERS = (b"authorization", b"x-api-key")
 _FITS_A_HEADER = re.compile(r"[ -~]+")

@@ -8,7 +8,6 @@ import msgspec
 from dsh_egress import dsh
 from dsh_egress.destination.host import Malformed
 
-type Fields = tuple[tuple[bytes, bytes], ...]
 type Body = bytes | bytearray
 
 _MEMBERS = msgspec.json.Decoder(dict[str, msgspec.Raw])

@@ -1,0 +1,32 @@
+"""The roots that npm and pnpm are given.
+
+They need a file of their own, to outrank a company's `cafile` or `ca` in .npmrc. They parse all of it for each
+connection, which for the system's roots takes 4 ms. Those matter only in a tunnel, so they are added when the
+policy has one.
+"""
+
+from typing import IO
+
+from dsh_egress.destination.roots import certificates_in, system_bundle
+from dsh_egress.policy.layers import Policy
+
+VARIABLE = "npm_config_cafile"
+_SSH_ONLY = frozenset({22})
+
+
+class NpmRoots:
+    def __init__(self, file: IO[bytes], bundle: bytes) -> None:
+        """`file` stays open, since its path could be made to lead elsewhere."""
+        system = system_bundle()
+        public = set(certificates_in(system.read_bytes()) if system else ())
+        self._file, self._waiting = file, [pem for pem in certificates_in(bundle) if pem in public]
+        self._add([pem for pem in certificates_in(bundle) if pem not in public])
+
+    def follow(self, policy: Policy) -> None:
+        if any(not rule.inspect and rule.ports != _SSH_ONLY for rule in policy.base.file.document.allow):
+            self._add(self._waiting)
+            self._waiting = []
+
+    def _add(self, certificates: list[bytes]) -> None:
+        self._file.write(b"".join(certificates))
+        self._file.flush()
