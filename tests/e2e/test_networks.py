@@ -1,13 +1,15 @@
 """The networks that people really have, and `doctor` on each."""
 
+import random
 import subprocess
 from pathlib import Path
+from urllib.parse import quote
 
 import pytest
 import trustme
 
 from tests.e2e.lab import network as net
-from tests.e2e.lab.client import eventually
+from tests.e2e.lab.client import ask, eventually
 from tests.e2e.lab.dns_server import NameServer
 from tests.e2e.lab.machine import accepts
 from tests.e2e.lab.origin import server_context
@@ -17,13 +19,15 @@ PARENT = f"http://me:{PASSWORD}@{net.PRIVATE}:3128"
 
 
 @pytest.fixture
-def squid(accounts, network, needs):
+def squid(accounts, network, world_ca, needs):
     """A company's proxy that wants a login. It gives the log of what it was asked."""
     needs("squid")
     account = accounts()
     account.home.chmod(0o777)
     digest = subprocess.run(["openssl", "passwd", "-apr1", PASSWORD], capture_output=True, text=True).stdout
+    leaf = world_ca.issue_cert("parent.test").private_key_and_cert_chain_pem.bytes()
     config = f"""
+        https_port 3129 tls-cert={account.write("leaf.pem", leaf, 0o644)}
         http_port 3128
         auth_param basic program /usr/lib/squid/basic_ncsa_auth {account.write("logins", f"me:{digest}", 0o644)}
         acl known proxy_auth REQUIRED
@@ -43,7 +47,7 @@ def squid(accounts, network, needs):
         "-c",
         f"mount -t tmpfs none /dev/shm; exec squid -N -f {account.write('squid.conf', config, 0o644)}",
     )
-    eventually(lambda: accepts(3128, net.PRIVATE))
+    eventually(lambda: accepts(3128, net.PRIVATE) and accepts(3129, net.PRIVATE))
     yield lambda: [
         line for line in (account.home / "access.log").read_text().splitlines() if line.startswith("CONNECT")
     ]
@@ -93,6 +97,22 @@ def test_tunnel_works_through_the_parent(user, squid, roots):
     user.policy("allow: [{host: opaque.test, inspect: false}]")
     assert user.ok(f"curl -s --cacert {roots} https://opaque.test/", f"--parent-proxy={PARENT}") == "hello"
     eventually(lambda: squid() == [f"CONNECT {net.PUBLIC}:443 me"])
+
+
+@pytest.mark.parametrize("through", ["serve", "mitmdump"])
+def test_parent_that_is_reached_over_tls(root, squid, origin, dns, roots, through):
+    dns.zone |= dict.fromkeys(["parent.test", "impostor.test"], (net.PRIVATE,))
+    root.policy("allow: [{host: opaque.test, inspect: false}]")
+    body, parent = random.Random(1).randbytes(5_000_000), f"https://me:{quote(PASSWORD, safe='')}@%s.test:3129"
+    origin.routes["/echo"] = lambda handler: handler.reply(handler.seen.body)
+    proxy = root.serve(through=through, env={"HTTPS_PROXY": parent % "parent"})
+    assert [proxy.post(f"{scheme}://good.test/echo", body).body == body for scheme in ("https", "http")] == [True] * 2
+    with proxy.tls("opaque.test", ca_file=roots) as sock:
+        assert ask(sock, "/echo", "opaque.test", "POST", body=body).body == body
+    eventually(lambda: sorted(squid()) == [f"CONNECT {net.PUBLIC}:{port} me" for port in (443, 443, 80)])
+    assert "internal error" not in proxy.output
+    refused = root.serve(through=through, env={"HTTPS_PROXY": parent % "impostor"}).get("https://good.test/")
+    assert ("The certificate of the parent proxy" in refused.error["message"], len(squid())) == (True, 3)
 
 
 def test_companys_own_root(user, squid, origin):

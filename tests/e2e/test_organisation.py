@@ -5,7 +5,6 @@ import json
 import os
 import re
 import signal
-import time
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -203,20 +202,36 @@ def test_rollout_to_three_proxies(root, publisher):
     all_say("does not match any trusted key")
     assert statuses("three.test") == {451}
 
-    # Killed at different moments of taking up a large update, each comes back with one whole revision or the other.
-    publisher.publish(10, "deny:\n- three.test\n" + "".join(f"- h{n}.test\n" for n in range(20_000)), key="new")
-    for proxy in proxies:
-        time.sleep(0.3)
-        proxy.process.kill()
+
+# Kills the process inside its write of a policy, or just after it.
+KILLS = """
+import os, signal
+step = os.environ["KILL_AT"]
+real = getattr(os, step)
+def fatal(*arguments):
+    if step == "fsync":
+        os.ftruncate(arguments[0], os.fstat(arguments[0]).st_size // 2)
+    else:
+        real(*arguments)
+    os.kill(os.getpid(), signal.SIGKILL)
+setattr(os, step, fatal)
+"""
+
+
+@pytest.mark.parametrize(("step", "in_force"), [("fsync", "one.test"), ("replace", "two.test")])
+def test_kill_during_an_update_leaves_one_whole_revision(root, publisher, step, in_force):
+    flags = [f"--policy={URL}", "--policy-poll=0.1", "--policy-key=old.pub"]
+    publisher.publish(1, "deny: [one.test]")
+    root.serve(*flags).process.kill()
+    root.write("kills/sitecustomize.py", KILLS)
+    doomed = root.serve(*flags, env={"PYTHONPATH": str(root.home / "kills"), "KILL_AT": step})
+    publisher.publish(2, "deny: [two.test]")
+    assert doomed.process.wait(30) == -signal.SIGKILL
     publisher.files = {}
-    for proxy in proxies:
-        [store] = proxy.state.glob("policies/*.json")
-        store.with_name(f".{store.name}.new").write_text('{"revision": 10, "pol')
-    proxies = restart("new")
-    assert statuses("three.test") == {451}
-    publisher.publish(11, "", key="new")
-    all_say("(revision 11)")
-    assert statuses("three.test") == {200}
+    proxy = root.serve(*flags)
+    assert [host for host in ("one.test", "two.test") if proxy.get(f"https://{host}/").reason] == [in_force]
+    publisher.publish(3, "deny: [three.test]")
+    eventually(lambda: proxy.get("https://three.test/").reason)
 
 
 @pytest.mark.parametrize(

@@ -146,8 +146,10 @@ class Wire(asyncio.Protocol):
         self.transport.close()
 
     def close_writing(self) -> None:
+        if not self.transport.can_write_eof():  # TLS to a parent proxy, which ends both ways or not at all
+            self.close()
         self._notify_close()
-        if not self.transport.is_closing() and self.transport.can_write_eof():
+        if not self.transport.is_closing():
             self.transport.write_eof()
 
     def abort(self) -> None:
@@ -221,11 +223,9 @@ class Wire(asyncio.Protocol):
         self._deadline = self._loop.time() + seconds
         if not self._timer or self._timer_due > self._deadline:
             self._set_timer()
+        # Never cleared afterwards: a reader that was cancelled may wake after the next one has begun.
         self._reader = self._loop.create_future()
-        try:
-            await self._reader
-        finally:
-            self._reader = None
+        await self._reader
 
     def _set_timer(self) -> None:
         if self._timer:
