@@ -63,6 +63,7 @@ def streamed(tripwire, data, cuts, coding=""):
 CUTS = st.lists(st.integers(0, 10**4), max_size=8)
 
 
+@example(made_up(2582, 180), b"", b"A", "percent", [])
 @example(made_up(16145, 30), b"%0", b"", "percent", [])
 @example(made_up(196173, 43), b"\\", b"", "percent", [55])
 @example(made_up(296, 24), b"", b"A", "raw", [])
@@ -77,6 +78,23 @@ def test_secret_is_found_in_every_encoding_across_any_chunks(secret, before, aft
     # Leading punctuation is not searched for, and base64 shares a character with its neighbour.
     lead = len(secret) - len(secret.lstrip('+/=-_%\\"é'.encode()))
     assert len(sent) <= len(ENCODINGS[name](before + secret[: lead + 3]))
+
+
+PARTS_OF_ESCAPES = st.lists(
+    st.sampled_from(b"% %25 \\ \\u \\u00 u 0 00 2 5 25 41 5C 6e F A n t / x".split()), max_size=4
+).map(b"".join)
+
+
+@example([b"\\u", b"0025", b"", b"", b""])
+@example([b"%", b"41\\u0041", b"", b"", b""])
+@example([b"%", b"255Cn", b"", b"", b""])
+@example([b"", b"", b"", b"%F", b"A"])
+@given(st.lists(PARTS_OF_ESCAPES, min_size=5, max_size=5))
+def test_secret_is_found_whatever_escapes_it_forms_with_its_neighbours(parts):
+    before, start, middle, end, after = parts
+    secret = start + b"Kd83hfL2/0sP" + middle + b"q7ZxmWj9Gv" + end
+    tripwire = wire(secret)
+    assert [name for name, encode in ENCODINGS.items() if not tripwire.source_in(encode(before + secret + after))] == []
 
 
 @given(st.integers(0, 10**6), st.integers(0, 40))
@@ -114,6 +132,8 @@ def test_secret_across_a_block_boundary_is_found():
     assert all(wire(secret).source_in(b" " * ((1 << 18) - back) + secret) for back in (0, 1, 20, 39))
 
 
+@example(made_up(2882, 24), ["", "", ""], "raw", False)
+@example(b"\\tKd83hfL20sPq7ZxmWj9Gv", ["", "", ""], "raw", False)
 @example(made_up(102, 58), ["", "%", ""], "wrapped base64", False)
 @example(made_up(100, 24), ["", "\\", ""], "percent", False)
 @given(

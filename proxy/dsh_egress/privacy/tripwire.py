@@ -27,8 +27,10 @@ LONGEST = 8192
 _BLOCK = 1 << 18
 _STRIDE = 512
 _HEAD = 8
-_LEAD = 2  # so many characters can be swallowed by a stray % or backslash just before a secret
+# The start of a skeleton, as far as an unfinished escape just before the secret could swallow it.
+_LEAD = re.compile(rb"(?:2?5|u?00?)?(?:5c[nrt]|[0-9a-f]{2})|..")
 _PAD = b"\x01"  # stands where an escape was, so that offsets stay true
+_LONGEST_ESCAPE = len("%255Cu0041")
 _FOLD = bytes(range(256)).lower()
 _NOISE = bytes(set(range(256)) - set((string.ascii_letters + string.digits).encode()))
 _COARSE_NOISE = _NOISE + b"nrtNRT"
@@ -38,6 +40,7 @@ _COARSE_ENOUGH = 6
 _KEPT = re.compile(rb"[0-9A-Za-z]")
 _PERCENT = re.compile(rb"(%(?:25)?[0-9A-Fa-f]{2})")
 _UNICODE = re.compile(rb"(\\u00[0-9A-Fa-f]{2})")
+_BLANK_ENDS = re.compile(rb"\A(?:\\[nrt])+|(?:\\[nrt])+\Z")
 _UNFINISHED_ESCAPE = re.compile(rb"(?:%(?:25)?[0-9A-Fa-f]?|\\(?:u0{0,2}[0-9A-Fa-f]?)?)\Z")
 
 type Exempt = Callable[[Secret], bool]
@@ -83,17 +86,34 @@ def _skeleton(data: bytes) -> bytes:
     return data.translate(_FOLD, _NOISE)
 
 
+def _texts(value: bytes) -> tuple[bytes, bytes]:
+    """The value, and the same without an end that whatever follows it could turn into an escape.
+
+    A written-out `\\n` at either end is left off, or the letter of a neighbouring JSON key could stand in for it.
+    """
+    text = _BLANK_ENDS.sub(b"", value)
+    return text, _UNFINISHED_ESCAPE.sub(b"", text, 1)
+
+
 def _spellings(value: bytes) -> set[bytes]:
-    forms = {value, quote(value).encode(), json.dumps(value.decode(errors="replace")).encode(), value.hex().encode()}
+    forms = {value.hex().encode()}
+    for text in _texts(value):
+        forms |= {text, quote(text).encode(), json.dumps(text.decode(errors="replace")).encode()}
     for shift in range(3):  # only the characters that neighbouring bytes do not affect
         encoded = base64.b64encode(bytes(shift) + value)
         forms.add(encoded[(shift * 8 + 5) // 6 : (shift + len(value)) * 8 // 6])
     return forms
 
 
+def _parted(needle: bytes) -> tuple[bytes, bytes]:
+    """Its lead, and the rest."""
+    size = lead.end() if (lead := _LEAD.match(needle)) else 0
+    return needle[:size], needle[size:]
+
+
 def is_distinctive(value: bytes) -> bool:
     skeleton = _skeleton(_flatten(value))
-    searchable = skeleton[_LEAD:-5].translate(None, _COARSE_NOISE)
+    searchable = _parted(_skeleton(_flatten(_texts(value)[1])))[1].translate(None, _COARSE_NOISE)
     return SHORTEST <= len(value) <= LONGEST and len(skeleton) >= 12 and len(set(skeleton)) >= 6 and bool(searchable)
 
 
@@ -110,14 +130,13 @@ class Tripwire:
             # As written too: the secret may itself hold what looks like an escape.
             needles = frozenset(_skeleton(reading) for form in forms for reading in (form, _flatten(form)))
             self._targets += [_Target(tuple(sharing), needles)] * len(needles)
-            open_end = _UNFINISHED_ESCAPE.search(value)  # which whatever follows the secret could complete
-            rests += [needle[_LEAD : len(needle) - (len(open_end[0]) if open_end else 0)] for needle in needles]
+            rests += [_parted(needle)[1] for needle in needles]
         enough = all(len(rest.translate(None, _COARSER_NOISE)) >= _COARSE_ENOUGH for rest in rests)
         self._noise = _COARSER_NOISE if enough else _COARSE_NOISE
         coarse = [rest.translate(None, self._noise) for rest in rests]
         self._coarse = BytesAhoCorasick(coarse, implementation=Implementation.DFA)
         every = {needle for target in self._targets for needle in target.needles}
-        self._starts = sorted((needle[skip:], needle[:skip]) for needle in every for skip in (0, _LEAD))
+        self._starts = sorted((rest, lead) for needle in every for lead, rest in ((b"", needle), _parted(needle)))
         self._heads = {rest[:size] for rest, _ in self._starts for size in range(1, _HEAD + 1)}
         self.longest = max(map(len, every), default=0)
         self.reach = max(2048, 6 * self.longest)
@@ -168,17 +187,17 @@ def _confirm(block: bytes, reading: bytes, suspects: set[_Target], offset: int) 
     skeleton, offsets = _skeleton(reading), _Offsets(reading)
     for target in suspects:
         for needle in target.needles:
-            lead, rest, at = needle[:_LEAD], needle[_LEAD:], -1
+            (lead, rest), at = _parted(needle), -1
             while (at := skeleton.find(rest, at + 1)) >= 0:
                 whole = skeleton.endswith(lead, 0, at)
-                start = offsets.start(at - _LEAD) if whole else _swallowed(block, offsets.start(at), lead)
+                start = offsets.start(at - len(lead)) if whole else _swallowed(block, offsets.start(at), lead)
                 if start is not None:
                     yield Hit(offset + start, offset + offsets.of(at + len(rest) - 1) + 1, target.owners[0].source)
 
 
 def _swallowed(block: bytes, end: int, lead: bytes) -> int | None:
     """Where `lead` begins, if it stands just before `end` when read from its own first byte."""
-    starts = range(end - _LEAD, max(-1, end - 64), -1)
+    starts = range(end - len(lead), max(-1, end - 64), -1)
     return next((start for start in starts if _skeleton(_flatten(block[start:end])) == lead), None)
 
 
@@ -197,5 +216,5 @@ class _Offsets:
     def start(self, index: int) -> int:
         """Where the character begins, which for an escape is before the place that it was decoded to."""
         at = self.of(index)
-        before = self._text[max(0, at - 5) : at]
+        before = self._text[max(0, at - _LONGEST_ESCAPE + 1) : at]
         return at - (len(before) - len(before.rstrip(_PAD)))
