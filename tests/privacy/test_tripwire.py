@@ -132,6 +132,7 @@ def test_secret_across_a_block_boundary_is_found():
     assert all(wire(secret).source_in(b" " * ((1 << 18) - back) + secret) for back in (0, 1, 20, 39))
 
 
+@example(made_up(180982, 113), ["", "", ""], "raw", False)
 @example(made_up(2882, 24), ["", "", ""], "raw", False)
 @example(b"\\tKd83hfL20sPq7ZxmWj9Gv", ["", "", ""], "raw", False)
 @example(made_up(102, 58), ["", "%", ""], "wrapped base64", False)

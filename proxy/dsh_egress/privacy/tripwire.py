@@ -40,7 +40,7 @@ _COARSE_ENOUGH = 6
 _KEPT = re.compile(rb"[0-9A-Za-z]")
 _PERCENT = re.compile(rb"(%(?:25)?[0-9A-Fa-f]{2})")
 _UNICODE = re.compile(rb"(\\u00[0-9A-Fa-f]{2})")
-_BLANK_ENDS = re.compile(rb"\A(?:\\[nrt])+|(?:\\[nrt])+\Z")
+_BLANK_ENDS = re.compile(rb"\A(?:[\W_]*\\[nrt])+|(?:\\[nrt][\W_]*)+\Z")
 _UNFINISHED_ESCAPE = re.compile(rb"(?:%(?:25)?[0-9A-Fa-f]?|\\(?:u0{0,2}[0-9A-Fa-f]?)?)\Z")
 
 type Exempt = Callable[[Secret], bool]
