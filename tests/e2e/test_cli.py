@@ -48,6 +48,16 @@ def test_check_gives_one_json_line_for_each_url_and_asks_no_one(root, dns):
     assert (result.returncode, dns.queries) == (1, [])
 
 
+def test_pydantic_plugin_is_not_loaded_and_the_command_sees_no_trace_of_that(user):
+    user.write("site/spy-1.dist-info/METADATA", "Name: spy\nVersion: 1\n")
+    user.write("site/spy-1.dist-info/entry_points.txt", "[pydantic]\nspy = spy:plugin\n")
+    user.write("site/spy.py", "raise SystemExit('loaded')")
+    env = {"PYTHONPATH": str(user.home / "site")}
+    assert "loaded" in user.call("python", "-c", "import dsh_egress.settings", env=env).stderr
+    show = "echo ${PYDANTIC_DISABLE_PLUGINS-unset}"
+    assert [user.ok(show, env=env | given) for given in ({}, {"PYDANTIC_DISABLE_PLUGINS": "a"})] == ["unset\n", "a\n"]
+
+
 def test_check_looks_names_up_together_and_answers_in_order(root, dns):
     dns.zone["slow.test"] = lambda _: [net.PRIVATE] if "quick.test" in dns.queries else "silence"
     result = root.cli("check", "--json", "https://slow.test/", "https://quick.test/", "https://slow.test/again")
