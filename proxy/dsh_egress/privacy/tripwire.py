@@ -29,6 +29,7 @@ _STRIDE = 512
 _HEAD = 8
 # The start of a skeleton, as far as an unfinished escape just before the secret could swallow it.
 _LEAD = re.compile(rb"(?:2?5|u?00?)?(?:5c[nrt]|[0-9a-f]{2})|..")
+_LEAD_BYTES = 64
 _PAD = b"\x01"  # stands where an escape was, so that offsets stay true
 _LONGEST_ESCAPE = len("%255Cu0041")
 _FOLD = bytes(range(256)).lower()
@@ -197,7 +198,10 @@ def _confirm(block: bytes, reading: bytes, suspects: set[_Target], offset: int) 
 
 def _swallowed(block: bytes, end: int, lead: bytes) -> int | None:
     """Where `lead` begins, if it stands just before `end` when read from its own first byte."""
-    starts = range(end - len(lead), max(-1, end - 64), -1)
+    near = block[max(0, end - _LEAD_BYTES - _LONGEST_ESCAPE) : end]
+    if _flatten(near) == near:  # there is no escape to have swallowed it
+        return None
+    starts = range(end - len(lead), max(-1, end - _LEAD_BYTES), -1)
     return next((start for start in starts if _skeleton(_flatten(block[start:end])) == lead), None)
 
 
