@@ -10,7 +10,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from tests.e2e.lab import network as net
-from tests.e2e.lab.client import ask, eventually, read_to_end, start_reply
+from tests.e2e.lab.client import ask, eventually, read_reply, read_to_end, start_reply
 from tests.e2e.lab.machine import REPOSITORY
 
 URL = "https://policy.test/policy.yaml"
@@ -319,6 +319,19 @@ def test_stream_that_a_new_policy_cuts_does_not_look_whole(root, origin):
         root.policy("deny: [good.test]")
         with pytest.raises(ConnectionResetError):
             response.read()
+
+
+@pytest.mark.parametrize("through", ["serve", "mitmdump"])
+def test_request_that_a_new_policy_refuses_before_its_answer_is_told_why(root, origin, through):
+    origin.routes["/"] = lambda handler: handler.rfile.read(1)
+    root.policy("")
+    proxy = root.serve(through=through)
+    with proxy.open("https://good.test/") as sock:
+        eventually(lambda: origin.requests)
+        root.policy("deny: [good.test]")
+        assert read_reply(sock).reason == "denied_by_rule"
+    assert [(record["status"], record["reason"]) for record in proxy.records(1)] == [(451, "denied_by_rule")]
+    eventually(lambda: not origin.open)
 
 
 def test_projects_policy_holds_in_its_subdirectories(root):

@@ -40,6 +40,7 @@ class Connection:
         self._address = ip_address((wire.transport.get_extra_info("peername") or ("::",))[0])
         self._name = str(self._address)
         self._link: Link | None = None
+        self._revoked: Refused | None = None
         self._speaks = Carries.HTTP
         """How a refusal can be put to the client now."""
         self.flow: Flow | None = None
@@ -57,6 +58,7 @@ class Connection:
         if was_opaque and flow.verdict.allowed and not flow.verdict.opaque:
             flow.verdict = refusal(Reason.PROTOCOL_NOT_ALLOWED, "The policy no longer allows this tunnel.")
         if not flow.verdict.allowed:
+            self._revoked = Refused(flow.verdict)
             self.task.cancel()
 
     async def _serve(self) -> None:
@@ -79,6 +81,10 @@ class Connection:
             return
         except Exception as error:
             refused = self._as_refusal(error)
+        except asyncio.CancelledError:
+            if not self._revoked or self.task.uncancel():
+                raise
+            refused = self._revoked
         flow = self.flow or self._begin()
         if refused is None or flow.status is not None:
             flow.verdict = refused.verdict if refused else flow.verdict

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import io
 import socket
 import ssl
 import threading
@@ -78,9 +79,11 @@ class Handler(BaseHTTPRequestHandler):
         self.end_headers()
 
     def reply(self, body=b"", status=200, headers=None):
+        """In one write, so that a policy change cannot cut a short reply in two."""
+        wire, self.wfile = self.wfile, io.BytesIO()
         self.start(status, {"Content-Length": len(body), **(headers or {})})
-        if self.command != "HEAD":
-            self.wfile.write(body)
+        head, self.wfile = self.wfile.getvalue(), wire
+        wire.write(head + (b"" if self.command == "HEAD" else body))
 
     def start_events(self):
         self.start(200, {"Content-Type": "text/event-stream", "Transfer-Encoding": "chunked"})
