@@ -81,8 +81,10 @@ class Command:
             while True:
                 if wakeups in select.select([self.channel.fileno(), wakeups], [], [])[0]:
                     numbers = os.read(wakeups, 256)
+                    # Handlers can nest, and so show a stop after the continue that ended it.
+                    unwanted = {signal.SIGCHLD, *[signal.SIGTSTP] * (signal.SIGCONT in numbers)}
                     with contextlib.suppress(ConnectionError):  # its last status may still be waiting
-                        self.channel.sendall(bytes(n for n in numbers if n != signal.SIGCHLD))
+                        self.channel.sendall(bytes(n for n in numbers if n not in unwanted))
                     on_child()
                 elif not (report := self.channel.recv(4)):
                     break
