@@ -9,15 +9,19 @@ from typing import Any, cast
 
 _NO_PLUGINS = "PYDANTIC_DISABLE_PLUGINS"
 _given = os.environ.get(_NO_PLUGINS)
+_ours = False
 
 
-def disable_pydantic_plugins() -> None:
-    """Finding them reads every installed package, and one that is found is shown our settings."""
+def own_process() -> None:
+    """For our own command, where no other code will want the libraries whole."""
+    global _ours
+    _ours = True
+    # Finding plugins reads every installed package, and one that is found is shown our settings.
     os.environ[_NO_PLUGINS] = "1"
 
 
 def as_given(environ: Mapping[str, str]) -> dict[str, str]:
-    """Without the trace of `disable_pydantic_plugins`."""
+    """Without the trace of `own_process`."""
     return {name: value for name, value in {**environ, _NO_PLUGINS: _given}.items() if value is not None}
 
 
@@ -33,6 +37,6 @@ def absent(name: str) -> Iterator[None]:
 
 
 def bare_package(name: str) -> None:
-    """Let this package's modules be imported without running its __init__, unless that has already run."""
-    if name not in sys.modules and (spec := importlib.util.find_spec(name)):
+    """Let this package's modules be imported without running its __init__, if the process is ours."""
+    if _ours and name not in sys.modules and (spec := importlib.util.find_spec(name)):
         sys.modules[name] = importlib.util.module_from_spec(spec)

@@ -21,7 +21,7 @@ def test_installed_mitmproxy_cannot_sign_with_the_compromised_key():
 
 
 def test_server_imports_no_protocol_or_renderer_that_it_does_not_use():
-    code = "import sys, dsh_egress.engine.server; print(*sys.modules)"
+    code = "import sys, dsh_egress.imports as i; i.own_process(); import dsh_egress.engine.server; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert {"aioquic", "h2", "rich", "h11"} & set(loaded) == {"h11"}
 

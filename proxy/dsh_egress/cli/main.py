@@ -6,7 +6,7 @@ import os
 import sys
 from typing import NoReturn
 
-from dsh_egress.imports import disable_pydantic_plugins
+from dsh_egress.imports import own_process
 from dsh_egress.messages import UserError, explain, locate, say
 
 
@@ -19,7 +19,7 @@ def main() -> NoReturn:
     os.close(spare)
     sys.stdout, sys.stderr = sys.stdout or os.fdopen(1, "w"), sys.stderr or os.fdopen(2, "w")
     gc.disable()  # start-up makes many objects and no garbage; whatever runs for long enables it again
-    disable_pydantic_plugins()
+    own_process()
     try:
         from dsh_egress.cli.parser import parse
 
