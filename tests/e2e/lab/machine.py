@@ -1,6 +1,7 @@
 """A user's account on the machine, and dsh-egress as that user runs it."""
 
 import contextlib
+import itertools
 import json
 import os
 import re
@@ -20,11 +21,12 @@ TOOLS = Path(os.environ.get("DSH_EGRESS_TEST_TOOLS", REPOSITORY / ".tools"))
 PATH = f"{BIN}:{TOOLS}/dsh/node_modules/.bin:{TOOLS}/node24/bin:{TOOLS}/cluster/bin:{TOOLS}/rust/bin:/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin"
 ORDINARY_UID = 4242
 ORGANISATION = Path("/etc/dsh-egress/policy.yaml")
+_PORTS = itertools.count(20_000)
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return probe.getsockname()[1]
+    """The network namespace is this process's own, and the kernel hands out no port this low."""
+    return next(_PORTS)
 
 
 def accepts(port, address="127.0.0.1"):
