@@ -5,7 +5,8 @@ connection, which for the system's roots takes 4 ms. Those matter only in a tunn
 policy has one.
 """
 
-from typing import IO
+import tempfile
+from pathlib import Path
 
 from dsh_egress.destination.roots import certificates_in, system_bundle
 from dsh_egress.policy.layers import Policy
@@ -15,17 +16,23 @@ _SSH_ONLY = frozenset({22})
 
 
 class NpmRoots:
-    def __init__(self, file: IO[bytes], bundle: bytes) -> None:
-        """`file` stays open, since its path could be made to lead elsewhere."""
+    def __init__(self, directory: Path, bundle: bytes) -> None:
+        # It stays open, since its path could be made to lead elsewhere.
+        self._file = tempfile.NamedTemporaryFile(prefix="run-", suffix=".pem", dir=directory.absolute())  # noqa: SIM115
+        self.path = self._file.name
         system = system_bundle()
         public = set(certificates_in(system.read_bytes()) if system else ())
-        self._file, self._waiting = file, [pem for pem in certificates_in(bundle) if pem in public]
+        self._waiting = [pem for pem in certificates_in(bundle) if pem in public]
         self._add([pem for pem in certificates_in(bundle) if pem not in public])
 
     def follow(self, policy: Policy) -> None:
         if any(not rule.inspect and rule.ports != _SSH_ONLY for rule in policy.base.file.document.allow):
             self._add(self._waiting)
             self._waiting = []
+
+    def close(self) -> None:
+        """Removes the file."""
+        self._file.close()
 
     def _add(self, certificates: list[bytes]) -> None:
         self._file.write(b"".join(certificates))

@@ -1,5 +1,6 @@
 """The proxy of one `run`, in a process and session of its own, out of reach of the terminal's signals."""
 
+import contextlib
 import os
 import signal
 import socket
@@ -7,8 +8,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from dsh_egress.engine.parts import Parts
+from dsh_egress.launch.npm_roots import NpmRoots
 from dsh_egress.messages import say
-from dsh_egress.policy.layers import Policy
 from dsh_egress.processes import fork, stop_with_parent
 
 if TYPE_CHECKING:
@@ -25,7 +26,7 @@ class PrivateProxy:
         listener: socket.socket,
         doors: "Doors | None",
         first: Callable[[], None],
-        on_policy: Callable[[Policy], None],
+        npm_roots: NpmRoots,
     ) -> None:
         """The listener already queues connections, so the command boots while mitmproxy is imported."""
         lifeline, self._held = os.pipe()
@@ -38,7 +39,8 @@ class PrivateProxy:
             os.dup2(nothing, 0)
             os.dup2(nothing, 1)
             signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])  # a quick command need not wait for us
-            _serve(parts, ca, listener, doors, lifeline, on_policy)
+            with contextlib.closing(npm_roots):  # `run` may have been killed
+                _serve(parts, ca, listener, doors, lifeline, npm_roots)
 
         self._pid: int | None = fork(work)
         os.close(lifeline)
@@ -62,7 +64,7 @@ def _serve(
     listener: socket.socket,
     doors: "Doors | None",
     lifeline: int,
-    on_policy: Callable[[Policy], None],
+    npm_roots: NpmRoots,
 ) -> None:
     from dsh_egress.audit.metrics import Metrics
     from dsh_egress.audit.summary import Summary
@@ -75,7 +77,7 @@ def _serve(
     proxy, summary = Proxy(parts, Authority.restore(ca), clients, Metrics()), Summary()
     proxy.addon.own_ports(frozenset(sock.getsockname()[1] for sock in (doors.published if doors else [listener])))
     proxy.on_record.append(lambda _, record: summary.add(record))
-    proxy.on_policy.append(lambda: on_policy(proxy.addon.policy))
+    proxy.on_policy.append(lambda: npm_roots.follow(proxy.addon.policy))
 
     async def start() -> None:
         stop_with_parent(lifeline)

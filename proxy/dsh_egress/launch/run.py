@@ -56,10 +56,8 @@ class _Launch:
         self._ca = ca.with_key
         self._files = trust.trust_files(parts.roots + environment.inherited_roots(os.environ), ca.certificate)
         self.cleanup = contextlib.ExitStack()
-        self._npm_file = self.cleanup.enter_context(
-            tempfile.NamedTemporaryFile(prefix="run-", suffix=".pem", dir=self._settings.state_dir.absolute())  # noqa: SIM115
-        )
-        self._npm_roots = npm_roots.NpmRoots(self._npm_file, self._files[BUNDLE_FILE])
+        self._npm_roots = npm_roots.NpmRoots(self._settings.state_dir, self._files[BUNDLE_FILE])
+        self.cleanup.callback(self._npm_roots.close)
         self._npm_roots.follow(self._policy)
 
     def in_namespaces(self) -> int | None:
@@ -89,7 +87,7 @@ class _Launch:
             opened.open_for(self._policy)
         except ConnectionError:
             return None  # the keeper has said why
-        proxy = PrivateProxy(self._parts, self._ca, listener, opened, command.channel.close, self._npm_roots.follow)
+        proxy = PrivateProxy(self._parts, self._ca, listener, opened, command.channel.close, self._npm_roots)
         opened.close()
         return self._see_through(command, proxy, listener, "the command has no network from now on")
 
@@ -120,7 +118,7 @@ class _Launch:
         self.cleanup.callback(os.waitpid, fork(command.start), 0)
         self.cleanup.callback(command.channel.close)
         command.close()
-        proxy = PrivateProxy(self._parts, self._ca, listener, None, command.channel.close, self._npm_roots.follow)
+        proxy = PrivateProxy(self._parts, self._ca, listener, None, command.channel.close, self._npm_roots)
         return self._see_through(command, proxy, listener, "requests through it fail from now on")
 
     def _protect(self) -> tuple[list[Path], list[Path]]:
@@ -135,7 +133,7 @@ class _Launch:
     def _variables(self, port: int, trust_dir: Path, no_proxy: str) -> dict[str, str]:
         collector = self._parts.setup.collector
         variables = environment.pointing_at(f"127.0.0.1:{port}", trust_dir, no_proxy, self._policy, collector)
-        return variables | {npm_roots.VARIABLE: self._npm_file.name}
+        return variables | {npm_roots.VARIABLE: self._npm_roots.path}
 
     def _command(self, variables: Mapping[str, str], wrapper: list[str] | None = None) -> Command:
         environ = environment.for_command(as_given(os.environ), variables, self._parts)
