@@ -82,7 +82,7 @@ def test_model_request_is_known_by_its_host_or_its_headers_whatever_its_type(pro
     ("body", "headers"),
     [
         (b' {\n "a" : 1 } ', JSON),
-        (gzip.compress(b'{"a": 1}'), JSON | {"Content-Encoding": "gzip"}),
+        (gzip.compress(b'{"a": 1}', mtime=0), JSON | {"Content-Encoding": "gzip"}),
         (b"--x\r\n{\xff", {"Content-Type": "multipart/form-data; boundary=x"}),
         (b"", JSON),
     ],
