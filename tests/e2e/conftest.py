@@ -158,7 +158,7 @@ privacy: {collectors: [otel.corp.test]}
 def shared_proxy(request, accounts):
     account = accounts()
     account.policy(SHARED_POLICY)
-    yield account.serve(through=request.param, env={"DSH_TELEMETRY_OTLP_URL": "https://moved.test/in"})
+    yield account.serve_for_many_tests(request.param, {"DSH_TELEMETRY_OTLP_URL": "https://moved.test/in"})
     account.close()
 
 

@@ -155,8 +155,9 @@ def test_short_of_descriptors_idle_clients_make_room_and_the_excess_is_refused(r
     assert "limit_exceeded" in {r["reason"] for r in proxy.records()}
 
 
-def test_spare_is_made_only_for_a_model_api_in_use_and_serves_one_client(root, origin):
-    proxy = root.serve()
+@pytest.mark.parametrize("through", ["serve", "mitmdump"])
+def test_spare_is_made_only_for_a_model_api_in_use_and_serves_one_client(root, origin, through):
+    proxy = root.serve(through=through)
     proxy.get("https://good.test/")
     assert len(origin.connections) == 1
     proxy.get(MODEL)

@@ -35,7 +35,7 @@ def shared_proxy(request, accounts):
     account.policy(
         "secrets: {files: [~/mounted/token]}\ncredentials: [{variable: KEY, file: ~/mounted/key, hosts: [api.test, 'api.test:80']}]"
     )
-    yield account.serve(through=request.param)
+    yield account.serve_for_many_tests(request.param)
     account.close()
 
 

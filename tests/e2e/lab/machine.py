@@ -88,6 +88,11 @@ class Account:
     def serve(self, *flags, through="serve", env=None, state=None, prefix=(), script=None):
         return Served(self, flags, through, env or {}, state or self.state, prefix, script)
 
+    def serve_for_many_tests(self, through, env=None):
+        """Without spares: one test's would be dialled again in the middle of another."""
+        self.write("cold/sitecustomize.py", "from dsh_egress import limits\nlimits.SPARE_HOSTS = 0")
+        return self.serve(through=through, env={"PYTHONPATH": str(self.home / "cold"), **(env or {})})
+
     def records(self):
         return read_records(self.state / "audit.jsonl")
 
