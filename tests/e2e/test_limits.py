@@ -42,6 +42,17 @@ def impatient(root):
     return root.serve(env={"PYTHONPATH": str(root.home / "deadlines")})
 
 
+def two_spares(origin):
+    """The origin's ends of them, once they are all that is open."""
+
+    def ready():
+        socks, used = list(origin.open), {seen.connection for seen in origin.requests}
+        with contextlib.suppress(OSError):
+            return len(socks) == 2 and not used & {sock.getpeername()[1] for sock in socks} and socks
+
+    return eventually(ready)
+
+
 def two_gib(handler):
     handler.start(200, {"Content-Length": 2048 * MIB})
     for _ in range(2048):
@@ -161,8 +172,7 @@ def test_spare_is_made_only_for_a_model_api_in_use_and_serves_one_client(root, o
     proxy.get("https://good.test/")
     assert len(origin.connections) == 1
     proxy.get(MODEL)
-    eventually(lambda: len(origin.open) == 2)
-    warm = {sock.getpeername()[1] for sock in origin.open}
+    warm = {sock.getpeername()[1] for sock in two_spares(origin)}
     for _ in range(5):
         assert proxy.post(MODEL, b"{}").status == 200
     used = [seen.connection for seen in origin.requests[2:]]
@@ -182,7 +192,7 @@ def test_stale_spare_neither_fails_a_request_nor_sends_it_twice(root, origin):
 def test_post_that_the_origin_read_is_not_sent_again(root, origin):
     proxy = root.serve()
     proxy.get(MODEL)
-    eventually(lambda: len(origin.open) == 2)
+    two_spares(origin)
     origin.routes["/chat/completions"] = lambda handler: setattr(handler, "close_connection", True)
     assert proxy.post(MODEL, b"{}").status == 502
     assert [seen.method for seen in origin.requests] == ["GET", "POST"]
@@ -191,7 +201,7 @@ def test_post_that_the_origin_read_is_not_sent_again(root, origin):
 def test_spares_end_with_the_policy_that_allowed_them(root, origin):
     proxy = root.serve()
     proxy.get(MODEL)
-    eventually(lambda: len(origin.open) == 2)
+    two_spares(origin)
     root.policy(f"deny: [{net.PUBLIC}]")
     eventually(lambda: not origin.open)
     assert (proxy.get(MODEL).reason, len(origin.requests)) == ("denied_by_rule", 1)
@@ -199,7 +209,7 @@ def test_spares_end_with_the_policy_that_allowed_them(root, origin):
 
 def test_spares_end_when_the_host_is_no_longer_used(impatient, origin):
     impatient.get(MODEL)
-    eventually(lambda: len(origin.open) == 2)
+    two_spares(origin)
     assert eventually(lambda: not origin.open)
 
 
@@ -244,8 +254,7 @@ def test_post_that_crossed_the_origins_close_is_sent_on_a_new_connection(root, o
     needs("nft")
     proxy = root.serve()
     proxy.get(MODEL)
-    eventually(lambda: len(origin.open) == 2)
-    spares = list(origin.open)
+    spares = two_spares(origin)
 
     def nft(*words):
         return root.call(*network.enter_world, "nft", *words).stdout

@@ -87,7 +87,7 @@ def test_ctrl_c_reaches_the_command_once_and_spares_the_proxy(user, run):
     terminal = Terminal(user)
     terminal.type(f"{run} python -u count.py 2\n", "ready")
     assert "count 1" in terminal.type("\x03", "hello")
-    terminal.type(f"{run} python -c 'print(6 * 7); input()'\n", "42")
+    terminal.type(f"{run} python -c 'import time; print(6 * 7); any(time.sleep(0.02) for _ in range(9999))'\n", "42")
     terminal.type("\x03", "$ ")
     assert terminal.type("echo status=$?.\n", "0.").endswith("status=13")
 
