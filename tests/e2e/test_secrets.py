@@ -85,8 +85,9 @@ def test_secret_is_found_under_content_encoding(proxy, origin, coding, compress)
         == "secret_detected"
     )
     assert origin.requests == []
-    assert proxy.post("https://good.test/", compress(padding), {"Content-Encoding": coding}).status == 200
-    assert origin.requests[0].body == compress(padding)
+    harmless = compress(padding)
+    assert proxy.post("https://good.test/", harmless, {"Content-Encoding": coding}).status == 200
+    assert origin.requests[0].body == harmless
 
 
 @pytest.mark.parametrize("framing", ["Content-Length: 42", "Transfer-Encoding: chunked"])
