@@ -282,6 +282,11 @@ def test_granted_loopback_service_is_inspected_at_its_own_port_and_others_stay_c
     assert b"harness" not in local_origin.everything()
 
 
+def test_unfinished_certificate_in_one_file_does_not_take_in_the_key_from_the_next(user):
+    cut, key = user.write("a.pem", "-----BEGIN CERTIFICATE-----\nAAAA\n"), user.write("b.pem", "a private key\n")
+    assert "a private key" not in user.ok("cat $SSL_CERT_FILE", env={"PIP_CERT": str(cut), "DENO_CERT": str(key)})
+
+
 def test_published_port_reaches_a_dev_server(user, root):
     port = free_port()
     user.write("work/index.html", "dev")

@@ -20,7 +20,7 @@ SYSTEM_BUNDLES = [
 
 
 def system_bundle() -> Path | None:
-    return next((path for path in SYSTEM_BUNDLES if os.access(path, os.R_OK)), None)
+    return next((path for path in SYSTEM_BUNDLES if path.exists()), None)
 
 
 def read_roots(extra: Sequence[Path] = ()) -> bytes:

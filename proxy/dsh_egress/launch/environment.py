@@ -5,7 +5,7 @@ import shlex
 from collections.abc import Mapping
 from pathlib import Path
 
-from dsh_egress.destination.roots import SYSTEM_BUNDLES, certificates_in
+from dsh_egress.destination.roots import certificates_in, system_bundle
 from dsh_egress.destination.url import Url
 from dsh_egress.engine.parts import Parts
 from dsh_egress.launch import npm_roots, trust
@@ -49,8 +49,9 @@ def pointing_at(
 def inherited_roots(inherited: Mapping[str, str]) -> bytes:
     """What the user's tools trusted already. They still need it for a tunnel, or for a server of their own."""
     files = {Path(inherited[name]) for name in _CA[1:] if os.path.isfile(inherited.get(name, ""))}
-    files -= {Path(inherited.get(_CA[0]) or SYSTEM_BUNDLES[0])}
-    return b"".join(certificates_in(b"".join(path.read_bytes() for path in sorted(files) if os.access(path, os.R_OK))))
+    usual = Path(named) if (named := inherited.get(_CA[0])) else system_bundle()
+    others = [path for path in sorted(files) if path != usual and os.access(path, os.R_OK)]
+    return b"".join(pem for path in others for pem in certificates_in(path.read_bytes()))
 
 
 def java_options(host: str, port: int, trust_dir: Path) -> str:

@@ -5,6 +5,7 @@ connection, which for the system's roots takes 4 ms. Those matter only in a tunn
 policy has one.
 """
 
+import os
 import tempfile
 from pathlib import Path
 
@@ -20,10 +21,10 @@ class NpmRoots:
         # It stays open, since its path could be made to lead elsewhere.
         self._file = tempfile.NamedTemporaryFile(prefix="run-", suffix=".pem", dir=directory.absolute())  # noqa: SIM115
         self.path = self._file.name
-        system = system_bundle()
-        public = set(certificates_in(system.read_bytes()) if system else ())
-        self._waiting = [pem for pem in certificates_in(bundle) if pem in public]
-        self._add([pem for pem in certificates_in(bundle) if pem not in public])
+        system, every = system_bundle(), certificates_in(bundle)
+        public = set(certificates_in(system.read_bytes()) if system and os.access(system, os.R_OK) else ())
+        self._waiting = [pem for pem in every if pem in public]
+        self._add([pem for pem in every if pem not in public])
 
     def follow(self, policy: Policy) -> None:
         if any(not rule.inspect and rule.ports != _SSH_ONLY for rule in policy.base.file.document.allow):
