@@ -33,5 +33,6 @@ def locate(error: Exception) -> str:
 def explain(error: Exception) -> str:
     """One line for an error that stops us."""
     if isinstance(error, OSError) and error.strerror:
-        return f"{error.filename}: {error.strerror}" if error.filename else error.strerror
+        reason = error.strerror.partition(" (while attempting")[0]  # socket.create_server repeats the address
+        return f"{error.filename}: {reason}" if error.filename else reason
     return str(error) or type(error).__name__

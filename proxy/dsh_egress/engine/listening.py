@@ -13,7 +13,7 @@ import sys
 import time
 from collections.abc import Iterable
 
-from dsh_egress.messages import UserError
+from dsh_egress.messages import UserError, explain
 from dsh_egress.settings import listen_address
 
 BACKLOG = 4096
@@ -31,8 +31,7 @@ def bind(text: str, flag: str) -> socket.socket:
         family = socket.AF_INET6 if ipv6 else socket.AF_INET
         return socket.create_server((host.text, port), family=family, backlog=BACKLOG, dualstack_ipv6=host.text == "::")
     except OSError as error:
-        reason = str(error.strerror).partition(" (")[0]
-        raise UserError(f"cannot listen on {text}: {reason}. Choose another address with {flag}.") from None
+        raise UserError(f"cannot listen on {text}: {explain(error)}. Choose another address with {flag}.") from None
 
 
 def turn_away(listener: socket.socket) -> None:

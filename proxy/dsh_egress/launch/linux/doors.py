@@ -8,7 +8,7 @@ from dsh_egress import dsh
 from dsh_egress.destination.host import Host
 from dsh_egress.launch.linux.network import GATEWAY
 from dsh_egress.launch.linux.sandbox import Keeper
-from dsh_egress.messages import UserError, say
+from dsh_egress.messages import UserError, explain, say
 from dsh_egress.policy.decide import WEB_PORTS
 from dsh_egress.policy.layers import Policy
 
@@ -29,9 +29,7 @@ def publish(ports: list[int]) -> list[socket.socket]:
         try:
             listeners.append(socket.create_server(("127.0.0.1", port)))
         except OSError as error:
-            raise UserError(
-                f"cannot publish port {port}: {str(error.strerror).partition(' (')[0]}. Choose another."
-            ) from None
+            raise UserError(f"cannot publish port {port}: {explain(error)}. Choose another.") from None
         with contextlib.suppress(OSError):  # the host may have no IPv6
             listeners.append(socket.create_server(("::1", port), family=socket.AF_INET6))
     return listeners
