@@ -113,9 +113,11 @@ def _parted(needle: bytes) -> tuple[bytes, bytes]:
 
 
 def is_distinctive(value: bytes) -> bool:
+    if not SHORTEST <= len(value) <= LONGEST:
+        return False
     skeleton = _skeleton(_flatten(value))
     searchable = _parted(_skeleton(_flatten(_texts(value)[1])))[1].translate(None, _COARSE_NOISE)
-    return SHORTEST <= len(value) <= LONGEST and len(skeleton) >= 12 and len(set(skeleton)) >= 6 and bool(searchable)
+    return len(skeleton) >= 12 and len(set(skeleton)) >= 6 and bool(searchable)
 
 
 class Tripwire:
