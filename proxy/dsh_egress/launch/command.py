@@ -80,11 +80,8 @@ class Command:
         with contextlib.suppress(ConnectionError):
             while True:
                 if wakeups in select.select([self.channel.fileno(), wakeups], [], [])[0]:
-                    numbers = os.read(wakeups, 256)
-                    # Handlers can nest, and so show a stop after the continue that ended it.
-                    unwanted = {signal.SIGCHLD, *[signal.SIGTSTP] * (signal.SIGCONT in numbers)}
                     with contextlib.suppress(ConnectionError):  # its last status may still be waiting
-                        self.channel.sendall(bytes(n for n in numbers if n not in unwanted))
+                        self.channel.sendall(to_pass_on(os.read(wakeups, 256)))
                     on_child()
                 elif not (report := self.channel.recv(4)):
                     break
@@ -112,6 +109,14 @@ class Command:
             missing = isinstance(error, FileNotFoundError)
             say(f"{argv[0]}: {'command not found' if missing else error.strerror}")
             os._exit(127 if missing else 126)
+
+
+def to_pass_on(numbers: bytes) -> bytes:
+    """Of signals that came together."""
+    unwanted = {signal.SIGCHLD}
+    if signal.SIGCONT in numbers:  # handlers can nest, and so show a stop after the continue that ended it
+        unwanted.add(signal.SIGTSTP)
+    return bytes(number for number in numbers if number not in unwanted)
 
 
 def exit_status(status: int) -> int:
