@@ -101,6 +101,10 @@ def reads_body(route):
     return route
 
 
+def raw(answer):
+    return lambda handler: handler.wfile.write(answer)
+
+
 def redirect(location, status=302):
     return lambda handler: handler.reply(status=status, headers={"Location": location})
 
