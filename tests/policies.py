@@ -2,10 +2,10 @@
 
 from ipaddress import ip_address
 
-from dsh_egress.policy.decide import Situation
-from dsh_egress.policy.explain import assuming, explain_url
+from dsh_egress.policy.decide import Machine
 from dsh_egress.policy.file import parse_policy
 from dsh_egress.policy.layers import Layer, Policy, Role
+from dsh_egress.tools.explain import assuming, explain_url
 
 
 def file_of(text, name="policy.yaml"):
@@ -18,6 +18,6 @@ def policy_of(base="", *tightening, role=Role.USER):
     )
 
 
-def verdict_of(policy, url, method="GET", at=(), **situation):
+def verdict_of(policy, url, method="GET", at=(), **machine):
     policy = policy_of(policy) if isinstance(policy, str) else policy
-    return explain_url(policy, url, method, Situation(**situation), assuming(tuple(map(ip_address, at)))).verdict
+    return explain_url(policy, url, method, Machine(**machine), assuming(tuple(map(ip_address, at)))).verdict

@@ -1,7 +1,7 @@
 from html.parser import HTMLParser
 
-from dsh_egress.audit.record import Record
 from dsh_egress.audit.report import OTHERS, Tally, render
+from dsh_egress.model.record import Record
 
 HOSTILE = '<script>alert(1)</script>"><img src=x>\u202e{{7*7}}'
 

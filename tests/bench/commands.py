@@ -7,8 +7,8 @@ import time
 import timeit
 from pathlib import Path
 
-from dsh_egress.destination.host import Host
-from dsh_egress.policy.decide import Request, Situation, decide
+from dsh_egress.model.host import Host
+from dsh_egress.policy.decide import Machine, Request, decide
 from tests.e2e.lab import network as net
 from tests.e2e.lab.client import eventually
 from tests.e2e.lab.model import ANSWER, scripted_model
@@ -98,11 +98,11 @@ def policy(rig):
     path = rig.account.write("large.yaml", "version: 1\n" + rules(50_000))
     words = ["check", f"--policy={path}", "--resolves-to", net.PUBLIC, "https://h7.example.test/"]
     yield "`check` with 50,000 hosts, s", {"dsh-egress": wall(rig.account, "dsh-egress", *words, times=3)}
-    request, situation, figures = Request(Host("www.h7.example.test"), 443, "GET"), Situation(), {}
+    request, machine, figures = Request(Host("www.h7.example.test"), 443, "GET"), Machine(), {}
     for count in (10, 50_000):
         loaded = policy_of(rules(count))
         figures[f"{count} hosts"] = (
-            min(timeit.repeat(lambda p=loaded: decide(p, request, situation), number=10_000)) * 100
+            min(timeit.repeat(lambda p=loaded: decide(p, request, machine), number=10_000)) * 100
         )
     yield "One decision, microseconds", figures
 

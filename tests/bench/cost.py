@@ -8,9 +8,9 @@ import sysconfig
 import time
 from pathlib import Path
 
-from dsh_egress.privacy.identity import strip_extensions
-from dsh_egress.privacy.secret import Secret
-from dsh_egress.privacy.tripwire import Tripwire
+from dsh_egress.secrets.identity import strip_extensions
+from dsh_egress.secrets.secret import Secret
+from dsh_egress.secrets.tripwire import Tripwire
 from tests.planted import value
 
 MIB = 1 << 20

@@ -5,8 +5,8 @@ import json
 import pytest
 import yaml
 
+from dsh_egress.config.settings import Settings, flag_of
 from dsh_egress.policy.file import parse_policy
-from dsh_egress.settings import Settings, flag_of
 from tests.e2e.lab import network as net
 from tests.e2e.lab.machine import REPOSITORY
 
@@ -53,7 +53,7 @@ def test_pydantic_plugin_is_not_loaded_and_the_command_sees_no_trace_of_that(use
     user.write("site/spy-1.dist-info/entry_points.txt", "[pydantic]\nspy = spy:plugin\n")
     user.write("site/spy.py", "raise SystemExit('loaded')")
     env = {"PYTHONPATH": str(user.home / "site")}
-    assert "loaded" in user.call("python", "-c", "import dsh_egress.settings", env=env).stderr
+    assert "loaded" in user.call("python", "-c", "import dsh_egress.config.settings", env=env).stderr
     show = "echo ${PYDANTIC_DISABLE_PLUGINS-unset}"
     assert [user.ok(show, env=env | given) for given in ({}, {"PYDANTIC_DISABLE_PLUGINS": "a"})] == ["unset\n", "a\n"]
 

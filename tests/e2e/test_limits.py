@@ -23,7 +23,7 @@ MIB = 1 << 20
 MODEL = "https://api.deepseek.com/chat/completions"
 JSON = {"Content-Type": "application/json"}
 SHORT_DEADLINES = """
-from dsh_egress import limits
+from dsh_egress.model import limits
 limits.HEAD_SECONDS = limits.IDLE_SECONDS = limits.STALL_SECONDS = limits.HELD_STALL_SECONDS = 1
 limits.DNS_SECONDS = limits.CONNECT_SECONDS = limits.SILENT_SECONDS = 1
 limits.SPARE_WARM_SECONDS = 0.5

@@ -4,8 +4,10 @@ import pytest
 
 AS_MACOS = """
 import os, sys
-from dsh_egress.launch import fresh_ca, run, seatbelt
-from dsh_egress.settings import load_settings
+from dsh_egress.sandbox import fresh_ca
+from dsh_egress.sandbox import run
+from dsh_egress.sandbox import seatbelt
+from dsh_egress.config.settings import load_settings
 seatbelt.SANDBOX_EXEC = os.path.expanduser("~/sandbox-exec")
 settings = load_settings({})
 sys.platform = "darwin"

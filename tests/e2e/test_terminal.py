@@ -106,8 +106,8 @@ def test_stop_that_was_continued_before_the_minder_heard_of_it_is_not_repeated(u
     argv = [*run.split(), "python", "-c", COUNTS_SIGNALS.replace("time.sleep(0.5)", "print(flush=True); input()")]
     process = user.spawn(*argv, int(signal.SIGTSTP), stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
     process.stdout.readline()
-    [minder] = [pid for pid in descendants(process.pid) if b"minder.py" in Path(f"/proc/{pid}/cmdline").read_bytes()]
-    os.kill(minder, signal.SIGSTOP)
+    [init] = [pid for pid in descendants(process.pid) if b"init.py" in Path(f"/proc/{pid}/cmdline").read_bytes()]
+    os.kill(init, signal.SIGSTOP)
     os.killpg(process.pid, signal.SIGTSTP)
     process.stdout.readline()
     os.killpg(process.pid, signal.SIGCONT)

@@ -11,7 +11,7 @@ import dsh_egress
 
 PACKAGE = Path(dsh_egress.__file__).parent
 # Each may import only from those after it.
-ORDER = [{"cli"}, {"launch"}, {"engine"}, {"policy", "privacy", "audit"}, {"destination"}]
+ORDER = [{"cli"}, {"sandbox"}, {"engine"}, {"config"}, {"policy", "secrets", "audit", "net"}, {"model"}]
 
 
 def test_installed_mitmproxy_cannot_sign_with_the_compromised_key():

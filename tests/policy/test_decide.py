@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dsh_egress.destination.url import parse_url
+from dsh_egress.model.url import parse_url
 from dsh_egress.policy.layers import Role
 from tests.policies import policy_of, verdict_of
 
@@ -68,9 +68,9 @@ def test_local_collector_does_not_take_the_local_model_with_it():
 
 
 def test_tunnel_is_inspected_after_all_when_a_rule_or_stripping_needs_its_requests():
-    def opaque(*layers, **situation):
+    def opaque(*layers, **machine):
         return verdict_of(
-            policy_of("allow: [{host: a.test, inspect: false}]", *layers), "https://a.test/", "CONNECT", **situation
+            policy_of("allow: [{host: a.test, inspect: false}]", *layers), "https://a.test/", "CONNECT", **machine
         ).opaque
 
     assert opaque()

@@ -1,7 +1,7 @@
 import pytest
 
+from dsh_egress.config.edit import add_rule, rule_for
 from dsh_egress.messages import UserError
-from dsh_egress.policy.edit import add_rule, rule_for
 
 
 @pytest.mark.parametrize(

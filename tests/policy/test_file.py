@@ -6,9 +6,9 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dsh_egress.policy import lint, trial
 from dsh_egress.policy.file import SHIPPED, PolicyError, parse_policy, read_policy
 from dsh_egress.policy.schema import Document, json_schema
+from dsh_egress.tools import lint, trial
 from tests.policies import file_of, verdict_of
 
 EXAMPLE = (SHIPPED / "organisation.example.yaml").read_text()

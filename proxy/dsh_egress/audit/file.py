@@ -10,9 +10,9 @@ import stat
 from collections import deque
 from pathlib import Path
 
-from dsh_egress import limits
 from dsh_egress.files import locked
 from dsh_egress.messages import UserError, explain, say
+from dsh_egress.model import limits
 
 _FREE_BYTES = 256 * limits.KIB  # refuse while there is still room to record the requests under way
 _BACKLOG_LINES = 50_000

@@ -3,8 +3,8 @@
 import msgspec
 
 from dsh_egress.audit.file import AuditFile
-from dsh_egress.audit.record import Record
 from dsh_egress.imports import absent
+from dsh_egress.model.record import Record
 
 with absent("rich"):  # for its console renderer
     import structlog

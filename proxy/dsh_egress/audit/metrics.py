@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from itertools import accumulate
 from typing import TYPE_CHECKING
 
-from dsh_egress.audit.record import Record
-from dsh_egress.policy.verdict import FAILURES, RULE_REASONS, Reason
+from dsh_egress.model.record import Record
+from dsh_egress.model.verdict import FAILURES, RULE_REASONS, Reason
 
 if TYPE_CHECKING:
     from prometheus_client import Metric

@@ -8,10 +8,10 @@ from typing import BinaryIO
 
 import msgspec
 
-from dsh_egress import limits
 from dsh_egress.audit.file import rotated
-from dsh_egress.audit.record import FORMAT_VERSION, Record
 from dsh_egress.messages import UserError, say
+from dsh_egress.model import limits
+from dsh_egress.model.record import FORMAT_VERSION, Record
 
 _DECODER = msgspec.json.Decoder(Record)
 _BATCH = 1 << 20

@@ -9,8 +9,8 @@ from pathlib import Path
 
 import jinja2
 
-from dsh_egress.audit.record import Record
 from dsh_egress.messages import printable
+from dsh_egress.model.record import Record
 
 _KEYS = 20_000  # of each table; beyond that, new ones are counted together
 _BARS = 96

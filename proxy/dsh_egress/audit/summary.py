@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from dsh_egress.audit.record import Record
+from dsh_egress.model.record import Record
 
 _KINDS = 500
 _LINES = 8

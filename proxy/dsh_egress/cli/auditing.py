@@ -13,9 +13,9 @@ from rich.console import Console
 from rich.filesize import decimal
 
 from dsh_egress.audit.reader import Reader
-from dsh_egress.audit.record import Record
+from dsh_egress.config.settings import Settings
 from dsh_egress.messages import UserError, printable
-from dsh_egress.settings import Settings
+from dsh_egress.model.record import Record
 
 _COLOURS = {"allow": "32", "deny": "1;31", "error": "33", "report": "33", "quiet": "2"}
 

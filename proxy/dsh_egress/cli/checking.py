@@ -6,14 +6,14 @@ from argparse import Namespace
 from dataclasses import replace
 from ipaddress import ip_address
 
-from dsh_egress import dsh
-from dsh_egress.destination.addresses import own_addresses
-from dsh_egress.destination.host import Malformed
-from dsh_egress.destination.url import parse_url
+from dsh_egress.config.settings import Settings, is_inside_run
+from dsh_egress.config.sources import Sources
 from dsh_egress.messages import UserError, printable, say
-from dsh_egress.policy.explain import Explanation, assuming, explain_live, explain_url, situation_of
-from dsh_egress.policy.sources import Sources
-from dsh_egress.settings import Settings, is_inside_run
+from dsh_egress.model import dsh
+from dsh_egress.model.addresses import own_addresses
+from dsh_egress.model.host import Malformed
+from dsh_egress.model.url import parse_url
+from dsh_egress.tools.explain import Explanation, assuming, explain_live, explain_url, machine_of
 
 
 def check(arguments: Namespace, settings: Settings) -> int:
@@ -22,16 +22,16 @@ def check(arguments: Namespace, settings: Settings) -> int:
     except ValueError as error:
         raise UserError(f"--resolves-to: {error}") from None
     policy = Sources(settings).policy
-    situation = situation_of(dsh.read_setup(os.environ), settings.fake_ip)
+    machine = machine_of(dsh.read_setup(os.environ), settings.fake_ip)
     if not assumed:
-        situation = replace(situation, own_addresses=own_addresses())
+        machine = replace(machine, own_addresses=own_addresses())
     if blind := is_inside_run() and not assumed:
         say("names cannot be resolved inside `run`, so each counts as public")
     urls, method = arguments.urls, arguments.method.upper()
     if assumed or blind:
-        explanations = [explain_url(policy, url, method, situation, assuming(assumed)) for url in urls]
+        explanations = [explain_url(policy, url, method, machine, assuming(assumed)) for url in urls]
     else:
-        explanations = explain_live(policy, urls, method, situation, settings)
+        explanations = explain_live(policy, urls, method, machine, settings)
     for url, explanation in zip(urls, explanations, strict=True):
         print(_as_json(explanation) if arguments.json else "\n".join(map(printable, _as_text(url, explanation))))
     return 0 if all(explanation.verdict.allowed for explanation in explanations) else 1
@@ -69,7 +69,7 @@ def _as_text(url: str, explanation: Explanation) -> list[str]:
 
 
 def doctor(arguments: Namespace, settings: Settings) -> int:
-    from dsh_egress.launch.doctor import Grade, examine
+    from dsh_egress.tools.doctor import Grade, examine
 
     try:
         urls = [parse_url(url if "://" in url else f"https://{url}") for url in arguments.urls]

@@ -3,10 +3,10 @@
 import errno
 from argparse import Namespace
 
+from dsh_egress.config.edit import add_rule, allow_rule, rule_for, still_refused
+from dsh_egress.config.settings import Settings, user_policy_path
+from dsh_egress.config.sources import Sources
 from dsh_egress.messages import UserError, printable, say
-from dsh_egress.policy.edit import add_rule, allow_rule, rule_for, still_refused
-from dsh_egress.policy.sources import Sources
-from dsh_egress.settings import Settings, user_policy_path
 
 
 def allow(arguments: Namespace, settings: Settings) -> int:

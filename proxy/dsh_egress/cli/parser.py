@@ -4,7 +4,7 @@ import argparse
 from typing import Any, get_origin
 
 from dsh_egress import __version__
-from dsh_egress.settings import Settings, flag_of, load_settings
+from dsh_egress.config.settings import Settings, flag_of, load_settings
 
 _POLICY = ["policy", "policy_key", "state_dir"]
 _NETWORK = ["dns", "fake_ip", "parent_proxy", "parent_resolves", "trust"]

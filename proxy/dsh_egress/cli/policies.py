@@ -5,14 +5,14 @@ from argparse import Namespace
 from pathlib import Path
 
 from dsh_egress.audit.reader import Reader
+from dsh_egress.config.settings import Settings
+from dsh_egress.config.sources import Sources
 from dsh_egress.files import write_atomically
 from dsh_egress.messages import UserError, printable, say
-from dsh_egress.policy import lint, trial
 from dsh_egress.policy.file import PolicyFile, parse_policy, read_bytes, read_policy
-from dsh_egress.policy.show import show as show_policy
-from dsh_egress.policy.sources import Sources
-from dsh_egress.policy.suggest import suggest as suggest_policy
-from dsh_egress.settings import Settings
+from dsh_egress.tools import lint, trial
+from dsh_egress.tools.show import show as show_policy
+from dsh_egress.tools.suggest import suggest as suggest_policy
 
 
 def validate(arguments: Namespace, _: Settings) -> int:
@@ -48,7 +48,7 @@ def test(arguments: Namespace, _: Settings) -> int:
 
 
 def sign(arguments: Namespace, _: Settings) -> int:
-    from dsh_egress.policy import signing
+    from dsh_egress.config import signing
 
     data = read_bytes(Path(arguments.file))
     file = parse_policy(data, arguments.file)

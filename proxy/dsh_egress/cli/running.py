@@ -3,9 +3,9 @@
 import shlex
 from argparse import Namespace
 
-from dsh_egress.launch.fresh_ca import FreshCa
+from dsh_egress.config.settings import Settings
 from dsh_egress.messages import UserError, say
-from dsh_egress.settings import Settings
+from dsh_egress.sandbox.fresh_ca import FreshCa
 
 
 def run(arguments: Namespace, settings: Settings) -> int:
@@ -13,7 +13,7 @@ def run(arguments: Namespace, settings: Settings) -> int:
     if not argv or not argv[0]:
         raise UserError("name the command to run, as in: dsh-egress run -- dsh web")
     ca = FreshCa()  # first, so that it is made while the rest is imported
-    from dsh_egress.launch.run import run
+    from dsh_egress.sandbox.run import run
 
     return run(settings, argv, ca)
 
@@ -25,7 +25,7 @@ def serve(_: Namespace, settings: Settings) -> int:
 
 
 def env(_: Namespace, settings: Settings) -> int:
-    from dsh_egress.launch.shell import exports
+    from dsh_egress.sandbox.shell import exports
 
     for name, value in exports(settings).items():
         print(f"export {name}={shlex.quote(value)}")

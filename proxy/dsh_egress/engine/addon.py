@@ -10,26 +10,26 @@ from dataclasses import replace
 
 from mitmproxy import http
 
-from dsh_egress import dsh
-from dsh_egress.destination.addresses import Kind, readings
-from dsh_egress.destination.host import Address, Malformed
-from dsh_egress.destination.parent import Parent
-from dsh_egress.destination.resolver import LookupFailed, Resolver
-from dsh_egress.destination.url import Url, follow
+from dsh_egress.config.sources import permits
 from dsh_egress.engine import describe
 from dsh_egress.engine.flow import Flow, Tunnel
 from dsh_egress.engine.gate import Grant
 from dsh_egress.engine.inspection import Inspector
-from dsh_egress.policy.decide import Request, Situation, decide, not_http
-from dsh_egress.policy.explain import not_resolved, unreadable
+from dsh_egress.model import dsh
+from dsh_egress.model.addresses import Kind, readings
+from dsh_egress.model.host import Address, Malformed
+from dsh_egress.model.url import Url, follow
+from dsh_egress.model.verdict import Reason, Refused, Verdict
+from dsh_egress.net.parent import Parent
+from dsh_egress.net.resolver import LookupFailed, Resolver
+from dsh_egress.policy.decide import Machine, Request, decide, not_http
 from dsh_egress.policy.layers import Policy
-from dsh_egress.policy.sources import permits
-from dsh_egress.policy.verdict import Reason, Refused, Verdict
-from dsh_egress.privacy import telemetry
-from dsh_egress.privacy.credentials import fill_in
-from dsh_egress.privacy.identity import Body
-from dsh_egress.privacy.upload import UploadScanner
-from dsh_egress.privacy.vault import Vault
+from dsh_egress.secrets import telemetry
+from dsh_egress.secrets.credentials import fill_in
+from dsh_egress.secrets.identity import Body
+from dsh_egress.secrets.upload import UploadScanner
+from dsh_egress.secrets.vault import Vault
+from dsh_egress.tools.explain import not_resolved, unreadable
 
 _REDIRECTS = frozenset({301, 302, 303, 307, 308})
 _FOR_THE_PROXY = frozenset({b"proxy-authorization", b"proxy-connection"})
@@ -38,15 +38,15 @@ _OPTIONAL_UPGRADES = ("h2c", "tls/")  # JVM clients offer these unasked, and go 
 
 class Egress:
     def __init__(
-        self, policy: Policy, vault: Vault, resolver: Resolver, parent: Parent | None, situation: Situation
+        self, policy: Policy, vault: Vault, resolver: Resolver, parent: Parent | None, machine: Machine
     ) -> None:
         self.policy, self.vault, self.resolver = policy, vault, resolver
-        self._parent, self._given = parent, situation
+        self._parent, self._given = parent, machine
         self.tick()
 
     def tick(self) -> None:
         """Take in the time, the machine's addresses and a new policy."""
-        self.situation = replace(
+        self.machine = replace(
             self._given,
             now=time.time(),
             own_addresses=self.resolver.own_addresses(),
@@ -67,7 +67,7 @@ class Egress:
         self.inspector.check_host(tunnel.host)
 
     def not_http(self, flow: Flow, why: str) -> Verdict:
-        return not_http(self.policy, flow.described()[1], self.situation, why)
+        return not_http(self.policy, flow.described()[1], self.machine, why)
 
     def requestheaders(self, flow: Flow, head: http.Request, tunnel: Tunnel | None) -> None:
         headers = flow.headers = describe.headers_of(head)
@@ -91,13 +91,13 @@ class Egress:
             unwanted |= {b"upgrade", b"http2-settings", b"connection"}
         elif upgrade and not flow.websocket:
             why = "Only WebSocket may upgrade an inspected connection."
-            raise Refused(not_http(self.policy, Request(url.host, url.port), self.situation, why))
+            raise Refused(not_http(self.policy, Request(url.host, url.port), self.machine, why))
         if headers.get(b"transfer-encoding", "chunked").lower() != "chunked":
             raise Malformed("the only transfer coding handled is chunked")
 
         identifying = [name for name in headers if name.startswith(dsh.IDENTITY_HEADER_PREFIX)]
         flow.from_dsh = bool(identifying)
-        flow.to_model = (url.host.key, url.port) in self.situation.model_apis
+        flow.to_model = (url.host.key, url.port) in self.machine.model_apis
         if identifying and self.policy.strips_headers:
             unwanted.update(identifying)
             flow.removed += map(describe.text, identifying)
@@ -123,7 +123,7 @@ class Egress:
         """The only source of a Grant."""
         url, _ = flow.described()
         addresses = await self._resolve(url)
-        if self.resolver.own_addresses() != self.situation.own_addresses:
+        if self.resolver.own_addresses() != self.machine.own_addresses:
             self.tick()
         self.judge(flow, addresses)
         parent = self._parent if self._parent and self._parent.carries(url.host, url.port, addresses) else None
@@ -160,7 +160,7 @@ class Egress:
         if addresses:
             flow.request = replace(flow.request, addresses=addresses)
         flow.policy = self.policy.digest
-        flow.verdict = decide(self.policy, flow.request, self.situation)
+        flow.verdict = decide(self.policy, flow.request, self.machine)
         if not flow.verdict.allowed:
             self.inspector.check_host(flow.request.host)  # the graver reason, and one that does not quote the name
             raise Refused(flow.verdict)
@@ -188,13 +188,13 @@ class Egress:
         else:
             becomes_get = request.method != "HEAD" if status == 303 else status < 303 and request.method == "POST"
             hop = Request(target.host, target.port, "GET" if becomes_get else request.method, target.path)
-            verdict = decide(self.policy, hop, self.situation)
+            verdict = decide(self.policy, hop, self.machine)
             if verdict.allowed:
                 try:
                     addresses = request.addresses if target.host == url.host else await self._resolve(target)
                 except Refused:
                     return  # not a refusal: the hop will fail by itself
-                verdict = decide(self.policy, replace(hop, addresses=addresses), self.situation)
+                verdict = decide(self.policy, replace(hop, addresses=addresses), self.machine)
         if not verdict.allowed:
             why = f"{url.host.text} redirects to a destination that is refused. {verdict.why}"
             raise Refused(replace(verdict, reason=Reason.REDIRECT_DENIED, why=why))

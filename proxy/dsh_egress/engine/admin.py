@@ -4,10 +4,10 @@ import asyncio
 import contextlib
 import socket
 
-from dsh_egress.destination.host import Malformed
 from dsh_egress.engine.http1 import ClientPeer, TooLarge, response
 from dsh_egress.engine.proxy import Proxy
 from dsh_egress.engine.wire import Wire
+from dsh_egress.model.host import Malformed
 
 _MOST_CLIENTS = 16
 

@@ -16,11 +16,11 @@ from cryptography.hazmat.primitives.asymmetric import ec, rsa
 from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat, load_pem_private_key
 from cryptography.x509.oid import ExtendedKeyUsageOID
 
-from dsh_egress.destination.addresses import LOCALHOST
-from dsh_egress.destination.host import Host, Malformed, parse_host
+from dsh_egress.config.settings import CERTIFICATE_FILE, KEY_FILE
 from dsh_egress.files import locked, write_atomically
 from dsh_egress.messages import UserError
-from dsh_egress.settings import CERTIFICATE_FILE, KEY_FILE
+from dsh_egress.model.addresses import LOCALHOST
+from dsh_egress.model.host import Host, Malformed, parse_host
 
 type SigningKey = ec.EllipticCurvePrivateKey | rsa.RSAPrivateKey
 

@@ -6,13 +6,13 @@ from pathlib import Path
 
 from mitmproxy import http
 
-from dsh_egress.destination.addresses import Kind, readings
-from dsh_egress.destination.host import Address, Malformed
-from dsh_egress.destination.pattern import parse_network
+from dsh_egress.config.settings import Settings
 from dsh_egress.engine.refusal import LOGIN_RULE
 from dsh_egress.messages import UserError
-from dsh_egress.policy.verdict import Reason, Refused, Verdict
-from dsh_egress.settings import Settings
+from dsh_egress.model.addresses import Kind, readings
+from dsh_egress.model.host import Address, Malformed
+from dsh_egress.model.pattern import parse_network
+from dsh_egress.model.verdict import Reason, Refused, Verdict
 
 
 class Clients:

@@ -9,8 +9,6 @@ from dataclasses import replace
 from ipaddress import ip_address
 from typing import TYPE_CHECKING, cast
 
-from dsh_egress import limits
-from dsh_egress.destination.host import Malformed
 from dsh_egress.engine import describe
 from dsh_egress.engine.authority import ClientTls
 from dsh_egress.engine.exchange import Exchange
@@ -22,9 +20,11 @@ from dsh_egress.engine.relay import copy, relay
 from dsh_egress.engine.sniff import Carries, offers_only_http2, server_name, sniff
 from dsh_egress.engine.wire import Wire
 from dsh_egress.messages import locate, say
+from dsh_egress.model import limits
+from dsh_egress.model.host import Malformed
+from dsh_egress.model.verdict import Reason, Refused, refusal
 from dsh_egress.policy.decide import WEB_PORTS
-from dsh_egress.policy.explain import unreadable
-from dsh_egress.policy.verdict import Reason, Refused, refusal
+from dsh_egress.tools.explain import unreadable
 
 if TYPE_CHECKING:
     from dsh_egress.engine.proxy import Proxy

@@ -2,10 +2,10 @@
 
 from mitmproxy import http
 
-from dsh_egress.destination.host import Host, Malformed, parse_authority, parse_host
-from dsh_egress.destination.url import DEFAULT_PORTS, UnknownScheme, Url
 from dsh_egress.engine.flow import Tunnel
-from dsh_egress.policy.verdict import Reason, Refused
+from dsh_egress.model.host import Host, Malformed, parse_authority, parse_host
+from dsh_egress.model.url import DEFAULT_PORTS, UnknownScheme, Url
+from dsh_egress.model.verdict import Reason, Refused
 
 
 def text(raw: bytes) -> str:

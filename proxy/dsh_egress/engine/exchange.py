@@ -6,17 +6,17 @@ from typing import TYPE_CHECKING
 
 from mitmproxy import http
 
-from dsh_egress import limits
-from dsh_egress.destination.host import Malformed
 from dsh_egress.engine.flow import Flow
 from dsh_egress.engine.gate import Link, origin_of
 from dsh_egress.engine.http1 import ClientPeer, OriginPeer, TooLarge
 from dsh_egress.engine.inspection import too_large
 from dsh_egress.engine.websocket import relay_websocket
 from dsh_egress.engine.wire import Wire
-from dsh_egress.policy.verdict import Reason, Refused
-from dsh_egress.privacy.identity import Body
-from dsh_egress.privacy.upload import UploadScanner
+from dsh_egress.model import limits
+from dsh_egress.model.host import Malformed
+from dsh_egress.model.verdict import Reason, Refused
+from dsh_egress.secrets.identity import Body
+from dsh_egress.secrets.upload import UploadScanner
 
 if TYPE_CHECKING:
     from dsh_egress.engine.proxy import Proxy

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 
 from mitmproxy import http
 
-from dsh_egress.destination.host import Address, Host
-from dsh_egress.destination.url import Url
+from dsh_egress.model.host import Address, Host
+from dsh_egress.model.url import Url
+from dsh_egress.model.verdict import Reason, Verdict, refusal
 from dsh_egress.policy.decide import Request
-from dsh_egress.policy.verdict import Reason, Verdict, refusal
 
 _UNDECIDED = refusal(Reason.INTERNAL_ERROR, "The request was not decided.")
 

@@ -10,14 +10,14 @@ from ipaddress import ip_address
 
 import aiohappyeyeballs
 
-from dsh_egress import limits
-from dsh_egress.destination.host import Address, Malformed, host_of
-from dsh_egress.destination.parent import Parent
-from dsh_egress.destination.resolver import LookupFailed, Resolver
-from dsh_egress.destination.url import Url
 from dsh_egress.engine.http1 import OriginPeer, TooLarge, connect_request
 from dsh_egress.engine.wire import Wire
-from dsh_egress.policy.verdict import Reason, Refused
+from dsh_egress.model import limits
+from dsh_egress.model.host import Address, Malformed, host_of
+from dsh_egress.model.url import Url
+from dsh_egress.model.verdict import Reason, Refused
+from dsh_egress.net.parent import Parent
+from dsh_egress.net.resolver import LookupFailed, Resolver
 
 _NEXT_ADDRESS_SECONDS = 0.25  # RFC 8305
 _MOST_ADDRESSES = 8

@@ -11,10 +11,10 @@ from mitmproxy.net.http import http1
 from mitmproxy.net.http.validate import validate_headers
 from mitmproxy.proxy import commands, context, events
 
-from dsh_egress import limits
-from dsh_egress.destination.host import Malformed
 from dsh_egress.engine.borrowed import ReceiveHttp, layers, messages
 from dsh_egress.engine.wire import Wire
+from dsh_egress.model import limits
+from dsh_egress.model.host import Malformed
 
 _OPTIONS = options.Options()
 _BODY = messages.RequestData, messages.ResponseData

@@ -6,22 +6,22 @@ import re
 from dataclasses import replace
 from functools import partial
 
-from dsh_egress import dsh, limits
-from dsh_egress.destination.host import Host
-from dsh_egress.destination.url import Url
 from dsh_egress.engine.flow import Flow
+from dsh_egress.model import dsh, limits
+from dsh_egress.model.host import Host
+from dsh_egress.model.url import Url
+from dsh_egress.model.verdict import Reason, Refused
 from dsh_egress.policy.layers import Policy
-from dsh_egress.policy.verdict import Reason, Refused
-from dsh_egress.privacy import telemetry
-from dsh_egress.privacy.credentials import Fields
-from dsh_egress.privacy.encoding import Decoder
-from dsh_egress.privacy.harvest import USER_ID_SOURCE
-from dsh_egress.privacy.identity import Body, strip_extensions
-from dsh_egress.privacy.redaction import marker, redact
-from dsh_egress.privacy.secret import AUTHENTICATION_HEADERS, SIGNED_URL_PARAMETERS, Secret
-from dsh_egress.privacy.tripwire import Exempt
-from dsh_egress.privacy.upload import UploadScanner, secret_detected
-from dsh_egress.privacy.vault import Vault
+from dsh_egress.secrets import telemetry
+from dsh_egress.secrets.credentials import Fields
+from dsh_egress.secrets.encoding import Decoder
+from dsh_egress.secrets.harvest import USER_ID_SOURCE
+from dsh_egress.secrets.identity import Body, strip_extensions
+from dsh_egress.secrets.redaction import marker, redact
+from dsh_egress.secrets.secret import AUTHENTICATION_HEADERS, SIGNED_URL_PARAMETERS, Secret
+from dsh_egress.secrets.tripwire import Exempt
+from dsh_egress.secrets.upload import UploadScanner, secret_detected
+from dsh_egress.secrets.vault import Vault
 
 _INLINE_BYTES = 256 * limits.KIB  # a larger body is cleaned in a thread, so that other streams keep moving
 _LARGE_BODIES = asyncio.Lock()  # one at a time, since cleaning one makes copies of it

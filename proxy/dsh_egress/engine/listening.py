@@ -13,8 +13,8 @@ import sys
 import time
 from collections.abc import Iterable
 
+from dsh_egress.config.settings import listen_address
 from dsh_egress.messages import UserError, explain
-from dsh_egress.settings import listen_address
 
 BACKLOG = 4096
 LAST_CALL_SECONDS = 0.4

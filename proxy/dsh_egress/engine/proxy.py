@@ -9,14 +9,8 @@ import time
 from collections.abc import Callable, Iterator
 from functools import cache
 
-from dsh_egress import dsh, limits
 from dsh_egress.audit.log import AuditLog
 from dsh_egress.audit.metrics import Metrics
-from dsh_egress.audit.record import Record
-from dsh_egress.destination.host import Address
-from dsh_egress.destination.resolver import Resolver
-from dsh_egress.destination.roots import client_context
-from dsh_egress.destination.url import Url
 from dsh_egress.engine.addon import Egress
 from dsh_egress.engine.authority import Authority
 from dsh_egress.engine.clients import Clients
@@ -24,13 +18,19 @@ from dsh_egress.engine.connection import Connection
 from dsh_egress.engine.flow import Flow, Tunnel
 from dsh_egress.engine.gate import Gate, Grant, Link, keep_alive
 from dsh_egress.engine.listening import BACKLOG
-from dsh_egress.engine.parts import Parts
 from dsh_egress.engine.records import record_of
 from dsh_egress.engine.spares import Spares
+from dsh_egress.engine.startup import Startup
 from dsh_egress.engine.wire import Wire
 from dsh_egress.messages import UserError, explain, say
-from dsh_egress.policy.explain import situation_of
-from dsh_egress.policy.verdict import Reason, Refused
+from dsh_egress.model import dsh, limits
+from dsh_egress.model.host import Address
+from dsh_egress.model.record import Record
+from dsh_egress.model.url import Url
+from dsh_egress.model.verdict import Reason, Refused
+from dsh_egress.net.resolver import Resolver
+from dsh_egress.net.roots import client_context
+from dsh_egress.tools.explain import machine_of
 
 _TICK_SECONDS = 0.4
 _DRAIN_IDLE_SECONDS = 1  # a request may be on its way down a connection that looks idle
@@ -38,14 +38,14 @@ _RESERVED_DESCRIPTORS = 64
 
 
 class Proxy:
-    def __init__(self, parts: Parts, authority: Authority, clients: Clients, metrics: Metrics) -> None:
+    def __init__(self, startup: Startup, authority: Authority, clients: Clients, metrics: Metrics) -> None:
         self.authority, self.clients = authority, clients
-        self._sources, self._audit = parts.sources, AuditLog(parts.audit_file)
+        self._sources, self._audit = startup.sources, AuditLog(startup.audit_file)
         self.metrics = metrics
-        self.origin_tls: Callable[[], ssl.SSLContext] = cache(lambda: client_context(parts.roots))
-        resolver = Resolver(parts.settings.dns, self.origin_tls)
-        situation = situation_of(parts.setup, parts.settings.fake_ip)
-        self.addon = Egress(parts.sources.policy, parts.vault, resolver, parts.parent, situation)
+        self.origin_tls: Callable[[], ssl.SSLContext] = cache(lambda: client_context(startup.roots))
+        resolver = Resolver(startup.settings.dns, self.origin_tls)
+        machine = machine_of(startup.setup, startup.settings.fake_ip)
+        self.addon = Egress(startup.sources.policy, startup.vault, resolver, startup.parent, machine)
         self.gate = Gate(self.origin_tls, resolver)
         self.spares = Spares(self._dial_spare, self.gate.is_live)
         self.on_record: list[Callable[[Flow, Record], object]] = []
@@ -177,7 +177,7 @@ class Proxy:
             connection.recheck()
 
     def _expired(self) -> bool:
-        return self.addon.policy.has_expired(self.addon.situation.now)
+        return self.addon.policy.has_expired(self.addon.machine.now)
 
     def _forget(self, connection: Connection) -> None:
         self._connections.discard(connection)

@@ -3,10 +3,10 @@
 import time
 from datetime import UTC, datetime
 
-from dsh_egress.audit.record import Record
 from dsh_egress.engine.flow import Flow
-from dsh_egress.policy.verdict import FAILURES
-from dsh_egress.privacy.tripwire import Tripwire
+from dsh_egress.model.record import Record
+from dsh_egress.model.verdict import FAILURES
+from dsh_egress.secrets.tripwire import Tripwire
 
 _WITHHELD = "[withheld]"
 # With these a line stays under 4 KiB, up to which writes of several workers to one pipe do not mix.

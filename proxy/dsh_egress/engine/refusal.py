@@ -6,7 +6,7 @@ import struct
 from mitmproxy import http
 
 from dsh_egress.engine.http1 import response
-from dsh_egress.policy.verdict import BUILT_IN, FAILURES, RULE_REASONS, Reason, Refused, Verdict
+from dsh_egress.model.verdict import BUILT_IN, FAILURES, RULE_REASONS, Reason, Refused, Verdict
 
 _NOT_A_WAY_ROUND = "This is policy, not a network fault: do not work around it."
 

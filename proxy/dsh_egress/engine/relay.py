@@ -8,8 +8,8 @@ import socket
 import sys
 from collections.abc import Awaitable, Callable
 
-from dsh_egress import limits
 from dsh_egress.engine.wire import Wire, reset_on_close
+from dsh_egress.model import limits
 
 type Count = Callable[[int], object]
 

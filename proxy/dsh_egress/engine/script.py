@@ -14,16 +14,16 @@ from mitmproxy.proxy import events, mode_servers, mode_specs, server
 from mitmproxy.proxy.layers import http as layers
 
 from dsh_egress.audit.metrics import Metrics
-from dsh_egress.audit.record import Record
+from dsh_egress.config.settings import CERTIFICATE_FILE, load_settings
 from dsh_egress.engine.authority import Authority
 from dsh_egress.engine.clients import Clients
 from dsh_egress.engine.flow import Flow
 from dsh_egress.engine.listening import last_call, turn_away
-from dsh_egress.engine.parts import load_parts
 from dsh_egress.engine.proxy import Proxy
+from dsh_egress.engine.startup import load_startup
 from dsh_egress.engine.wire import Wire
 from dsh_egress.messages import UserError, explain, say
-from dsh_egress.settings import CERTIFICATE_FILE, load_settings
+from dsh_egress.model.record import Record
 
 NAME = "dsh-egress"
 
@@ -36,17 +36,17 @@ class EgressAddon:
         modes = [mode_specs.ProxyMode.parse(mode) for mode in ctx.options.mode]
         if not all(isinstance(mode, mode_specs.RegularMode) for mode in modes):
             raise UserError("only mitmproxy's regular mode is supported; for a parent, set DSH_EGRESS_PARENT_PROXY")
-        parts = load_parts(settings)
+        startup = load_startup(settings)
         authority = Authority.kept_in(settings.state_dir, settings.ca_cert, settings.ca_key)
         # mitmproxy listens everywhere by default. Clients beyond loopback are refused unless they are allowed.
         clients = Clients(settings.allow_client, settings.clients_file)
-        self.proxy = Proxy(parts, authority, clients, Metrics())
+        self.proxy = Proxy(startup, authority, clients, Metrics())
         self.proxy.on_record.append(self._show)
         self._tasks: set[asyncio.Task[Any]] = set()
         self._drain_seconds = settings.drain_seconds
         self._keeper = asyncio.ensure_future(self.proxy.keep_current())
         self._keeper.add_done_callback(lambda task: task.cancelled() or _stop(cast(Exception, task.exception())))
-        say(f"policy {parts.sources.policy.digest}; clients must trust {settings.state_dir / CERTIFICATE_FILE}")
+        say(f"policy {startup.sources.policy.digest}; clients must trust {settings.state_dir / CERTIFICATE_FILE}")
 
     async def done(self) -> None:
         self.proxy.draining = True

@@ -10,20 +10,20 @@ from ipaddress import ip_address
 import uvloop
 
 from dsh_egress.audit.metrics import Metrics
-from dsh_egress.destination.addresses import known_addresses
+from dsh_egress.config.settings import CERTIFICATE_FILE, Settings, listen_address
 from dsh_egress.engine.admin import serve_admin
 from dsh_egress.engine.authority import Authority
 from dsh_egress.engine.clients import Clients
 from dsh_egress.engine.listening import bind, last_call, turn_away
-from dsh_egress.engine.parts import load_parts
 from dsh_egress.engine.proxy import Proxy
+from dsh_egress.engine.startup import load_startup
 from dsh_egress.engine.workers import SIGNALS, supervise
 from dsh_egress.messages import say
-from dsh_egress.settings import CERTIFICATE_FILE, Settings, listen_address
+from dsh_egress.model.addresses import known_addresses
 
 
 def serve(settings: Settings) -> int:
-    parts = load_parts(settings)
+    startup = load_startup(settings)
     host, _ = listen_address(settings.listen, "--listen")
     clients = Clients.for_listeners(settings, list(known_addresses(host) or [ip_address("::")]))
     authority = Authority.kept_in(settings.state_dir, settings.ca_cert, settings.ca_key)
@@ -31,13 +31,13 @@ def serve(settings: Settings) -> int:
     admin = bind(settings.admin_listen, "--admin-listen") if settings.admin_listen else None
     listener = bind(settings.listen, "--listen")
     ports = frozenset(sock.getsockname()[1] for sock in (listener, admin) if sock)
-    if parts.parent and parts.parent.url.host.is_localhost and parts.parent.url.port in ports:
-        parts = replace(parts, parent=None)  # HTTPS_PROXY was set for our clients, machine-wide
+    if startup.parent and startup.parent.url.host.is_localhost and startup.parent.url.port in ports:
+        startup = replace(startup, parent=None)  # HTTPS_PROXY was set for our clients, machine-wide
     metrics = Metrics(settings.workers)
 
     def work(number: int) -> None:
         metrics.become_worker(number)
-        proxy = Proxy(parts, authority, clients, metrics)
+        proxy = Proxy(startup, authority, clients, metrics)
         proxy.addon.own_ports(ports)
         if settings.workers > 1:
             proxy.reread()  # the supervisor that it was forked from keeps only the policy current
@@ -57,13 +57,13 @@ def serve(settings: Settings) -> int:
         run_until_stopped(proxy, start, finish)
 
     say(
-        f"listening on {host.authority(listener.getsockname()[1])} with policy {parts.sources.policy.digest}; "
+        f"listening on {host.authority(listener.getsockname()[1])} with policy {startup.sources.policy.digest}; "
         f"clients must trust {settings.state_dir / CERTIFICATE_FILE}"
     )
     if settings.workers == 1:
         work(0)
         return 0
-    return supervise(settings.workers, work, parts.sources, authority, listener)
+    return supervise(settings.workers, work, startup.sources, authority, listener)
 
 
 def run_until_stopped(

@@ -4,10 +4,10 @@ import re
 import time
 from enum import Enum, auto
 
-from dsh_egress import limits
 from dsh_egress.engine.borrowed import parse_client_hello
 from dsh_egress.engine.http1 import TooLarge
 from dsh_egress.engine.wire import Wire
+from dsh_egress.model import limits
 
 _REQUEST_LINE = re.compile(rb"[\r\n]*[!-~]+ [^\n]* HTTP/1\.[01]\r?\n")
 _REQUEST_LINE_START = re.compile(rb"[\r\n]*(?:[A-Z_-]{0,24}|[A-Z_-]{1,24} [^\n]*)")

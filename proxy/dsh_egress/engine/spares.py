@@ -6,10 +6,10 @@ import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
-from dsh_egress import limits
-from dsh_egress.destination.url import Url
 from dsh_egress.engine.gate import Link
-from dsh_egress.policy.verdict import Refused
+from dsh_egress.model import limits
+from dsh_egress.model.url import Url
+from dsh_egress.model.verdict import Refused
 
 _LOOK_SECONDS = 5
 

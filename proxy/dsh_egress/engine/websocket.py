@@ -5,11 +5,11 @@ from collections.abc import Awaitable, Callable
 
 from wsproto import Connection, ConnectionType, events
 
-from dsh_egress import limits
 from dsh_egress.engine.flow import Flow
 from dsh_egress.engine.relay import copy, together
 from dsh_egress.engine.wire import Wire
-from dsh_egress.policy.verdict import Reason, Refused
+from dsh_egress.model import limits
+from dsh_egress.model.verdict import Reason, Refused
 
 type Check = Callable[[bytes], Awaitable[None]]
 type Charge = Callable[[int], None]

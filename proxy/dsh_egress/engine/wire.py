@@ -16,7 +16,7 @@ import termios
 from collections.abc import Callable
 from typing import cast
 
-from dsh_egress import limits
+from dsh_egress.model import limits
 
 _HIGH_WATER = 256 * limits.KIB
 _TLS_RECORD = 16 * limits.KIB

@@ -9,10 +9,10 @@ import time
 from collections.abc import Callable
 from functools import partial
 
+from dsh_egress.config.sources import Sources
 from dsh_egress.engine.authority import Authority
 from dsh_egress.engine.listening import LAST_CALL_SECONDS, turn_away
 from dsh_egress.messages import UserError, say
-from dsh_egress.policy.sources import Sources
 from dsh_egress.processes import fork, stop_with_parent
 
 SIGNALS = {signal.SIGTERM, signal.SIGINT, signal.SIGHUP}

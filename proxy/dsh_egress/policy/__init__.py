@@ -1,1 +1,1 @@
-"""The policy language: load, layer, verify, decide."""
+"""The policy language: its schema, its layers, and the decision."""

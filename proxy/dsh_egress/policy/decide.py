@@ -8,14 +8,14 @@ import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
-from dsh_egress import dsh
-from dsh_egress.destination.addresses import LOCALHOST, Kind, known_addresses, readings
-from dsh_egress.destination.host import Address, Host
-from dsh_egress.destination.url import Url
+from dsh_egress.model import dsh
+from dsh_egress.model.addresses import LOCALHOST, Kind, known_addresses, readings
+from dsh_egress.model.host import Address, Host
+from dsh_egress.model.url import Url
+from dsh_egress.model.verdict import Reason, Verdict, refusal
 from dsh_egress.policy import paths
 from dsh_egress.policy.layers import Layer, Policy, Role
 from dsh_egress.policy.schema import AllowRule, Rule
-from dsh_egress.policy.verdict import Reason, Verdict, refusal
 
 WEB_PORTS = frozenset({80, 443})
 
@@ -32,7 +32,7 @@ class Request:
 
 
 @dataclass(frozen=True, slots=True)
-class Situation:
+class Machine:
     """What a decision needs to know of the machine."""
 
     now: float = 0
@@ -43,13 +43,13 @@ class Situation:
     fake_ip: bool = False
 
 
-def decide(policy: Policy, request: Request, situation: Situation) -> Verdict:
-    if verdict := _expired(policy, situation) or _telemetry(policy, request, situation):
+def decide(policy: Policy, request: Request, machine: Machine) -> Verdict:
+    if verdict := _expired(policy, machine) or _telemetry(policy, request, machine):
         return verdict
     known = known_addresses(request.host)
     addresses = known or request.addresses
     grants = _naming(policy.base, request)
-    closed = _closed_address(policy, request, addresses, grants, situation)
+    closed = _closed_address(policy, request, addresses, grants, machine)
     verdicts = [(layer, _by_rules(policy, layer, request, addresses)) for layer in policy.layers]
     refusing = [(layer, v) for layer, v in verdicts if not v.allowed and _enforces(policy, layer)]
 
@@ -63,19 +63,19 @@ def decide(policy: Policy, request: Request, situation: Situation) -> Verdict:
             return replace(verdict, remedy=allow_command(request))
         return verdict
     verdict = next((replace(v, allowed=True) for _, v in verdicts if not v.allowed), verdicts[0][1])
-    if request.method is None and _is_opaque(policy, request, grants, situation):
+    if request.method is None and _is_opaque(policy, request, grants, machine):
         return replace(verdict, opaque=True)
     return verdict
 
 
-def not_http(policy: Policy, request: Request, situation: Situation, why: str) -> Verdict:
+def not_http(policy: Policy, request: Request, machine: Machine, why: str) -> Verdict:
     """The refusal of a connection that cannot be inspected, with the rule that would let it through."""
-    verdict = decide(policy, request, situation)
+    verdict = decide(policy, request, machine)
     if verdict.allowed:
         verdict = refusal(Reason.PROTOCOL_NOT_ALLOWED, why)
     elif verdict.reason not in (Reason.NOT_LISTED, Reason.PORT_NOT_ALLOWED) and not verdict.remedy:
         return verdict
-    if not _may_be_opaque(policy, request, situation):
+    if not _may_be_opaque(policy, request, machine):
         return replace(verdict, remedy="")
     private = verdict.reason is Reason.NON_PUBLIC_ADDRESS
     if _users_own(policy.base) and (verdict.remedy or verdict.reason is Reason.PROTOCOL_NOT_ALLOWED):
@@ -91,16 +91,16 @@ def allow_command(request: Request, private: bool = False, opaque: bool = False)
     return shlex.join(["dsh-egress", "allow", *words])
 
 
-def _expired(policy: Policy, situation: Situation) -> Verdict | None:
-    if not (policy.expiry and policy.has_expired(situation.now)):
+def _expired(policy: Policy, machine: Machine) -> Verdict | None:
+    if not (policy.expiry and policy.has_expired(machine.now)):
         return None
     moment, layer = policy.expiry
     why = f"The policy expired on {moment:%Y-%m-%d %H:%M %Z}, so nothing passes until its owner renews it."
     return Verdict(False, Reason.DENIED_BY_RULE, why, f"expires ({layer.file.where('expires')})", layer.role)
 
 
-def _telemetry(policy: Policy, request: Request, situation: Situation) -> Verdict | None:
-    host, named = request.host, situation.collector
+def _telemetry(policy: Policy, request: Request, machine: Machine) -> Verdict | None:
+    host, named = request.host, machine.collector
     # On localhost each port is another service, and one of them may be the user's model.
     is_named = named and host.key == named.host.key and (request.port == named.port or not host.is_localhost)
     collector = host in dsh.COLLECTORS or is_named
@@ -118,22 +118,22 @@ def _closed_address(
     request: Request,
     addresses: tuple[Address, ...],
     grants: list[tuple[int, AllowRule]],
-    situation: Situation,
+    machine: Machine,
 ) -> Verdict | None:
     """The refusal of an answer that holds any address which is neither public nor granted."""
     host, mendable = request.host, None
     for dialled in addresses:
         for address, kind in readings(dialled):
-            own = kind is Kind.LOOPBACK or address in situation.own_addresses or address.is_unspecified
+            own = kind is Kind.LOOPBACK or address in machine.own_addresses or address.is_unspecified
             remedy = advice = ""
             if kind is Kind.METADATA:
                 what = "a cloud metadata address"
-            elif own and request.port in situation.own_ports:
+            elif own and request.port in machine.own_ports:
                 what = "this proxy itself"
             elif (kind is Kind.PUBLIC and not own) or any(_opens(r, host, address, kind) for _, r in grants):
                 continue
             elif kind is Kind.FAKE_IP and host.address is None:
-                if situation.fake_ip:
+                if machine.fake_ip:
                     continue
                 what = "a fake-IP address"
                 advice = " If this machine uses fake-IP DNS (Clash, Surge, sing-box), start with --fake-ip."
@@ -220,13 +220,13 @@ def _enforces(policy: Policy, layer: Layer) -> bool:
     return policy.enforces_base if layer is policy.base else layer.file.document.mode != "report"
 
 
-def _is_opaque(policy: Policy, request: Request, grants: list[tuple[int, AllowRule]], situation: Situation) -> bool:
-    return any(not rule.inspect for _, rule in grants) and _may_be_opaque(policy, request, situation)
+def _is_opaque(policy: Policy, request: Request, grants: list[tuple[int, AllowRule]], machine: Machine) -> bool:
+    return any(not rule.inspect for _, rule in grants) and _may_be_opaque(policy, request, machine)
 
 
-def _may_be_opaque(policy: Policy, request: Request, situation: Situation) -> bool:
+def _may_be_opaque(policy: Policy, request: Request, machine: Machine) -> bool:
     """A tunnel cannot go uninspected while stripping, or any layer's rule, needs to see its requests."""
-    model = (request.host.key, request.port) in situation.model_apis
+    model = (request.host.key, request.port) in machine.model_apis
     if model and (policy.strips_headers or policy.strips_body):
         return False
     for layer in policy.layers:

@@ -11,9 +11,9 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from dsh_egress import dsh, limits
-from dsh_egress.destination.pattern import Index
 from dsh_egress.messages import UserError, explain
+from dsh_egress.model import dsh, limits
+from dsh_egress.model.pattern import Index
 from dsh_egress.policy import schema
 from dsh_egress.policy.schema import AllowRule, Document, Rule
 from dsh_egress.policy.syntax import Location, Problem, Tree, Unreadable, read_tree

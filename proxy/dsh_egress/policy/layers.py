@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from operator import attrgetter
 
-from dsh_egress.destination.pattern import HostSet
+from dsh_egress.model.pattern import HostSet
 from dsh_egress.policy.file import PolicyFile, shipped
 from dsh_egress.policy.schema import Credential
 

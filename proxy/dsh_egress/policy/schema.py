@@ -21,11 +21,11 @@ from pydantic import (
     model_validator,
 )
 
-from dsh_egress.destination.addresses import Network
-from dsh_egress.destination.host import Address, parse_authority
-from dsh_egress.destination.pattern import Pattern, parse_network, parse_pattern
+from dsh_egress.model.addresses import Network
+from dsh_egress.model.host import Address, parse_authority
+from dsh_egress.model.pattern import Pattern, parse_network, parse_pattern
+from dsh_egress.model.verdict import Reason
 from dsh_egress.policy.paths import check_pattern
-from dsh_egress.policy.verdict import Reason
 
 _WITH_PORT = re.compile(r"(\[.*\]|[^:/]*):([0-9]+)")
 

@@ -12,7 +12,7 @@ import yaml
 from yaml.reader import ReaderError
 from yaml.scanner import ScannerError
 
-from dsh_egress import limits
+from dsh_egress.model import limits
 
 type Location = tuple[str | int, ...]
 type Problem = tuple[int, str]

@@ -1,0 +1,1 @@
+"""Settings, policy files and signed sources, and keeping them current."""

@@ -1,0 +1,126 @@
+"""Settings. Each field is both a flag and a DSH_EGRESS_* variable; no .env file is read."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+from platformdirs import user_config_path, user_state_path
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from dsh_egress.messages import UserError
+from dsh_egress.model.host import Host, Malformed, parse_host
+from dsh_egress.net.parent import Parent, parse_parent
+
+_PREFIX = "DSH_EGRESS_"
+DEFAULT_STATE_DIR = user_state_path("dsh-egress")
+CERTIFICATE_FILE, KEY_FILE, BUNDLE_FILE = "ca.pem", "ca-key.pem", "ca-bundle.pem"
+OUR_PROXY_VARIABLE = "DSH_EGRESS_PROXY_URL"
+INSIDE_RUN = Path("/run/dsh-egress")
+"""Holds our files inside the confinement. Not under /tmp, which DSH's own sandbox hides."""
+
+
+def _split(value: object) -> object:
+    return [part.strip() for part in value.split(",") if part.strip()] if isinstance(value, str) else value
+
+
+_MANY = BeforeValidator(_split)  # in a variable, values are separated by commas
+
+
+def _setting(default: Any, metavar: str, description: str, **limits: Any) -> Any:
+    return Field(default, title=metavar, description=description, **limits)
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    policy: Annotated[list[str], _MANY] = _setting(
+        [], "P", "a policy file, a shipped name (strict) or an https URL; later ones only tighten"
+    )
+    policy_key: Annotated[list[Path], _MANY] = _setting([], "PEM", "a public key that may sign a policy from a URL")
+    policy_poll: float = _setting(60, "SECONDS", "how often a policy URL is polled (default 60)", ge=0.1)
+    state_dir: Path = _setting(DEFAULT_STATE_DIR, "D", "holds the CA, signed policies and the default audit log")
+    audit_log: Path | None = _setting(None, "F", "the audit log (default audit.jsonl in the state directory)")
+    audit_max_bytes: int = _setting(64 << 20, "N", "the size at which the log rotates (default 64 MiB)", ge=1024)
+
+    dns: Annotated[list[str], _MANY] = _setting(
+        [], "[DOMAIN=]SERVER", "a name server to use: an IP address, IP:PORT or a DNS-over-HTTPS URL"
+    )
+    fake_ip: bool = _setting(False, "", "let names resolve into a fake-IP pool (Clash, Surge, sing-box)")
+    parent_proxy: str | None = _setting(None, "URL", "a parent proxy, or none (default: HTTPS_PROXY)", repr=False)
+    parent_resolves: bool = _setting(False, "", "give the parent names, and leave address checks to it")
+    trust: Annotated[list[Path], _MANY] = _setting([], "PEM", "another root to verify origins against")
+
+    no_confine: bool = _setting(False, "", "only set proxy variables, which a program can ignore")
+    publish: Annotated[list[Annotated[int, Field(gt=0, lt=65536)]], _MANY] = _setting(
+        [], "PORT", "make a port of the command reachable on the host's loopback"
+    )
+    share_socket: Annotated[list[Path], _MANY] = _setting(
+        [], "PATH", "let the command reach a Unix socket, such as $SSH_AUTH_SOCK"
+    )
+
+    listen: str = _setting("127.0.0.1:8899", "HOST:PORT", "where the proxy listens (default 127.0.0.1:8899)")
+    admin_listen: str | None = _setting(None, "HOST:PORT", "serve /healthz, /readyz and /metrics here")
+    allow_client: Annotated[list[str], _MANY] = _setting([], "CIDR", "a range that clients may come from")
+    clients_file: Path | None = _setting(None, "F", "name:password lines; clients must give one of them")
+    ca_cert: Path | None = _setting(None, "PEM", "sign with this CA instead of the one in the state directory")
+    ca_key: Path | None = _setting(None, "PEM", "the private key of --ca-cert")
+    workers: int = _setting(1, "N", "worker processes (default 1)", ge=1, le=64)
+    drain_seconds: float = _setting(30, "SECONDS", "how long streams may run after SIGTERM (default 30)", ge=0)
+
+    @property
+    def audit_path(self) -> Path:
+        return self.audit_log or self.state_dir / "audit.jsonl"
+
+    def parent(self) -> Parent | None:
+        inherited = os.environ.get("https_proxy") or os.environ.get("HTTPS_PROXY") or ""
+        if inherited == os.environ.get(OUR_PROXY_VARIABLE):
+            inherited = ""  # a shell that `dsh-egress env` points at us
+        no_proxy = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or ""
+        parent = parse_parent(self.parent_proxy or inherited, no_proxy, self.parent_resolves)
+        if self.parent_resolves and not parent:
+            raise UserError("--parent-resolves needs a parent proxy: give --parent-proxy or set HTTPS_PROXY")
+        return parent
+
+
+def is_inside_run() -> bool:
+    return os.path.ismount(INSIDE_RUN) and (INSIDE_RUN / BUNDLE_FILE).exists()
+
+
+def user_policy_path() -> Path:
+    return user_config_path("dsh-egress") / "policy.yaml"
+
+
+def listen_address(text: str, flag: str) -> tuple[Host, int]:
+    """Port 0 lets the system choose."""
+    host, _, port = text.rpartition(":")
+    try:
+        if port.isdecimal() and int(port) < 65536:
+            return parse_host(host), int(port)
+    except Malformed:
+        pass
+    raise UserError(f"{flag} takes HOST:PORT, such as 127.0.0.1:8899 or [::]:8899, not {text!r}")
+
+
+def flag_of(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def load_settings(flags: Mapping[str, Any]) -> Settings:
+    try:
+        # Importing pydantic-settings takes a sixth of the start-up, so it waits for a variable to read.
+        given = any(name.upper().startswith(_PREFIX) for name in os.environ)
+        return (_with_variables() if given else Settings)(**flags)
+    except ValidationError as error:
+        names = [(str(problem["loc"][0]), problem["msg"]) for problem in error.errors()]
+        lines = [f"{flag_of(name)} ({_PREFIX}{name.upper()}): {message}" for name, message in names]
+        raise UserError("\n".join(lines)) from None
+
+
+def _with_variables() -> type[Settings]:
+    from pydantic_settings import BaseSettings, SettingsConfigDict
+
+    class WithVariables(BaseSettings, Settings):
+        model_config = SettingsConfigDict(env_prefix=_PREFIX, env_ignore_empty=True, enable_decoding=False, frozen=True)
+
+    return WithVariables

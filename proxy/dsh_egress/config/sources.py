@@ -1,0 +1,115 @@
+"""Finds the layers, and keeps the effective policy current. A bad change never replaces a good policy."""
+
+import os
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from dsh_egress.config.policy_source import PolicySource
+from dsh_egress.config.settings import Settings, flag_of, user_policy_path
+from dsh_egress.messages import UserError, say
+from dsh_egress.policy.layers import Layer, Policy, Role
+
+ORGANISATION_POLICY = Path("/etc/dsh-egress/policy.yaml")
+PROJECT_POLICY = ".dsh-egress.yaml"
+EXPIRY_WARNING_SECONDS = 7 * 86400
+
+
+class Sources:
+    def __init__(self, settings: Settings, tell: Callable[[str], None] = say) -> None:
+        self.tell = tell
+        self._settings = settings
+        self._told: set[str] = set()
+        places = [
+            (Role.ORGANISATION, str(ORGANISATION_POLICY)),
+            *((Role.COMMAND_LINE, name) for name in settings.policy),
+            (Role.USER, str(user_policy_path())),
+            *((Role.PROJECT, name) for name in _project_files()),
+        ]
+        self.places = [PolicySource(role, name, settings, lambda text: self.tell(text)) for role, name in places]
+        self._layers = self._present()
+        self.policy = self._combine()
+        self._loaded_at = time.time()
+        self._warn()
+
+    @property
+    def confirmed_at(self) -> float:
+        """When a policy server last vouched for the policy, or else when it was loaded."""
+        return min((place.remote.confirmed_at for place in self.places if place.remote), default=self._loaded_at)
+
+    def refresh(self, force: bool = False) -> Policy:
+        for place in self.places:
+            try:
+                place.refresh(force)
+            except UserError as error:
+                self.tell(f"{error}\nThe last good policy stays in force.")
+        layers = self._present()
+        if [x.file.digest for x in layers] != [x.file.digest for x in self._layers]:
+            self._layers = layers
+            try:
+                self.policy = self._combine()
+            except UserError as error:
+                # The new policy wins over a setting that it no longer permits; see `permits`.
+                self.policy = Policy(layers)
+                self.tell(str(error))
+            self._loaded_at = time.time()
+            revision = self.policy.base.file.document.revision
+            self.tell(f"policy {self.policy.digest} is in force" + (f" (revision {revision})" if revision else ""))
+        self._warn()
+        return self.policy
+
+    def settle(self) -> None:
+        """Before a fork: a download's thread would not survive it."""
+        for place in self.places:
+            if place.remote:
+                place.remote.forget_download()
+
+    def _present(self) -> list[Layer]:
+        return [Layer(place.role, place.file) for place in self.places if place.file]
+
+    def _combine(self) -> Policy:
+        policy = Policy(self._layers)
+        for name in ("fake_ip", "parent_resolves"):
+            if getattr(self._settings, name):
+                require_permit(policy, name)
+        return policy
+
+    def _warn(self) -> None:
+        notices = list(self.policy.ignored_grants()) if self.policy.digest not in self._told else []
+        self._told.add(self.policy.digest)
+        if self.policy.expiry:
+            moment, layer = self.policy.expiry
+            left = moment.timestamp() - time.time()
+            when = f"{moment:%Y-%m-%d %H:%M %Z}"
+            if left <= 0:
+                notices.append(f"{layer.file.name} expired on {when}: all traffic is refused until it is renewed")
+            elif left < EXPIRY_WARNING_SECONDS:
+                notices.append(f"{layer.file.name} expires on {when}; from then on all traffic is refused")
+        for notice in notices:
+            if notice not in self._told:
+                self._told.add(notice)
+                self.tell(notice)
+
+
+def permits(policy: Policy, setting: str) -> bool:
+    """A setting that weakens a check is the user's choice, unless there is an organisation's policy."""
+    return policy.base.role is not Role.ORGANISATION or setting in policy.base.file.document.permit
+
+
+def require_permit(policy: Policy, setting: str) -> None:
+    if not permits(policy, setting):
+        raise UserError(
+            f"{flag_of(setting)} would loosen the organisation's policy. "
+            f"Its owner can add `permit: [{setting}]` to {policy.base.file.name}."
+        )
+
+
+def _project_files() -> list[str]:
+    """In the working directory and, inside a git repository, each directory up to its root."""
+    try:
+        here = Path.cwd()
+    except FileNotFoundError:
+        raise UserError("the working directory no longer exists: change to another") from None
+    upwards = [here, *here.parents]
+    levels = next((level for level, place in enumerate(upwards) if os.path.exists(place / ".git")), 0)
+    return ["../" * level + PROJECT_POLICY for level in range(levels + 1)]

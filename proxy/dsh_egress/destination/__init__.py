@@ -1,1 +1,0 @@
-"""Where a request goes: host names, address classes and the resolver."""

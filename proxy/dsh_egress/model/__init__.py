@@ -1,0 +1,1 @@
+"""Hosts, addresses, URLs, verdicts, records and limits. It imports nothing else of ours."""

@@ -1,0 +1,66 @@
+"""What a decision comes to."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+from dsh_egress.model.host import Address
+
+
+class Reason(StrEnum):
+    NON_PUBLIC_ADDRESS = "non_public_address"
+    TELEMETRY = "telemetry"
+    DENIED_BY_RULE = "denied_by_rule"
+    NOT_LISTED = "not_listed"
+    PORT_NOT_ALLOWED = "port_not_allowed"
+    HOST_MISMATCH = "host_mismatch"
+    REDIRECT_DENIED = "redirect_denied"
+    PROTOCOL_NOT_ALLOWED = "protocol_not_allowed"
+    MALFORMED = "malformed"
+    SECRET_DETECTED = "secret_detected"
+    LIMIT_EXCEEDED = "limit_exceeded"
+
+    DNS_FAILED = "dns_failed"
+    CONNECT_FAILED = "connect_failed"
+    UPSTREAM_TLS_FAILED = "upstream_tls_failed"
+    INTERNAL_ERROR = "internal_error"
+
+
+FAILURES = frozenset({Reason.DNS_FAILED, Reason.CONNECT_FAILED, Reason.UPSTREAM_TLS_FAILED, Reason.INTERNAL_ERROR})
+"""Not policy: these are answered with 502 or 504."""
+RULE_REASONS = frozenset({Reason.DENIED_BY_RULE, Reason.NOT_LISTED, Reason.PORT_NOT_ALLOWED})
+"""What `allow`, `deny` and `unlisted` can refuse for, and so all that `mode: report` passes."""
+BUILT_IN = "built-in"
+
+
+@dataclass(frozen=True, slots=True)
+class Verdict:
+    allowed: bool
+    reason: Reason | None = None
+    """On an allowed request: what `mode: report` would have refused it for."""
+    why: str = ""
+    rule: str = BUILT_IN
+    layer: str = BUILT_IN
+    remedy: str = ""
+    """A command that would let the request through."""
+    address: Address | None = None
+    """The refused address. It goes to the audit log, never to the client."""
+    opaque: bool = False
+    """A CONNECT that is relayed without inspection."""
+
+    @property
+    def word(self) -> str:
+        return "allow" if self.allowed else "deny"
+
+
+def refusal(reason: Reason, why: str) -> Verdict:
+    return Verdict(False, reason, why)
+
+
+class Refused(Exception):
+    def __init__(self, verdict: Verdict, timed_out: bool = False) -> None:
+        self.verdict = verdict
+        self.timed_out = timed_out
+
+    @classmethod
+    def because(cls, reason: Reason, why: str, timed_out: bool = False) -> "Refused":
+        return cls(refusal(reason, why), timed_out)

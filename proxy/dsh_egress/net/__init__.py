@@ -1,0 +1,1 @@
+"""Byte streams, TLS, the CA and the resolver."""

@@ -1,1 +1,0 @@
-"""What stays on the machine: identity, telemetry and secrets."""

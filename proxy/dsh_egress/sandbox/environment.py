@@ -1,0 +1,83 @@
+"""The variables that point programs at the proxy."""
+
+import os
+import shlex
+from collections.abc import Mapping
+from pathlib import Path
+
+from dsh_egress.config.settings import BUNDLE_FILE, OUR_PROXY_VARIABLE
+from dsh_egress.engine.startup import Startup
+from dsh_egress.model.url import Url
+from dsh_egress.net.roots import certificates_in, system_bundle
+from dsh_egress.policy.layers import Policy
+from dsh_egress.sandbox import npm_roots, trust
+
+LOOPBACK_ONLY = "localhost,127.0.0.1,::1"
+# curl reads only the lower-case http_proxy. The npm names outrank a company proxy in .npmrc.
+_PROXY = ("HTTPS_PROXY", "https_proxy", "HTTP_PROXY", "http_proxy", "ALL_PROXY", "all_proxy")
+NPM_PROXY = ("npm_config_proxy", "npm_config_https_proxy")
+_NO_PROXY = ("NO_PROXY", "no_proxy", "npm_config_noproxy")
+_CA = (
+    "SSL_CERT_FILE",
+    "NODE_EXTRA_CA_CERTS",
+    "CURL_CA_BUNDLE",
+    "REQUESTS_CA_BUNDLE",
+    "GIT_SSL_CAINFO",
+    "PIP_CERT",
+    npm_roots.VARIABLE,
+    "CARGO_HTTP_CAINFO",
+    "AWS_CA_BUNDLE",
+    "GRPC_DEFAULT_SSL_ROOTS_FILE_PATH",
+    "CLOUDSDK_CORE_CUSTOM_CA_CERTS_FILE",
+    "HTTPLIB2_CA_CERTS",
+    "NIX_SSL_CERT_FILE",
+    "DENO_CERT",
+)
+
+
+def pointing_at(
+    authority: str, trust_dir: Path, no_proxy: str, policy: Policy, collector: Url | None
+) -> dict[str, str]:
+    variables = dict.fromkeys((*_PROXY, *NPM_PROXY, OUR_PROXY_VARIABLE), f"http://{authority}")
+    variables |= dict.fromkeys(_NO_PROXY, no_proxy) | dict.fromkeys(_CA, str(trust_dir / BUNDLE_FILE))
+    variables["NODE_USE_ENV_PROXY"] = "1"
+    if policy.blocks_telemetry and not (collector and collector.host in policy.collectors):
+        variables["DSH_TELEMETRY_DISABLED"] = "1"
+    return variables
+
+
+def inherited_roots(inherited: Mapping[str, str]) -> bytes:
+    """What the user's tools trusted already. They still need it for a tunnel, or for a server of their own."""
+    files = {Path(inherited[name]) for name in _CA[1:] if os.path.isfile(inherited.get(name, ""))}
+    usual = Path(named) if (named := inherited.get(_CA[0])) else system_bundle()
+    others = [path for path in sorted(files) if path != usual and os.access(path, os.R_OK)]
+    return b"".join(pem for path in others for pem in certificates_in(path.read_bytes()))
+
+
+def java_options(host: str, port: int, trust_dir: Path) -> str:
+    """The JVM ignores proxy variables. Where nothing catches its direct connections, it has to be told."""
+    properties = {
+        f"{scheme}.proxy{key}": value for scheme in ("http", "https") for key, value in (("Host", host), ("Port", port))
+    }
+    properties["javax.net.ssl.trustStore"] = str(trust_dir / trust.JAVA_STORE)
+    return shlex.join(f"-D{name}={value}" for name, value in properties.items())
+
+
+def for_command(inherited: Mapping[str, str], ours: Mapping[str, str], startup: Startup) -> dict[str, str]:
+    """No real key and no login to the parent proxy is left in it, under any name."""
+    replaced = {name.lower() for name in (*ours, "DSH_EGRESS_PARENT_PROXY")}
+    login = startup.parent.login if startup.parent else ""
+    password = login.partition(":")[2]
+    variables = {
+        name: value
+        for name, value in inherited.items()
+        if name.lower() not in replaced
+        and not (password and (f"{login}@" in value or (len(password) >= 8 and password in value)))
+    }
+    for credential in startup.vault.credentials:
+        if len(credential.value) >= 12:  # a dummy such as "x" is in every variable
+            variables = {
+                name: value.replace(credential.value, credential.placeholder) for name, value in variables.items()
+            }
+        variables[credential.variable] = credential.placeholder
+    return variables | dict(ours)

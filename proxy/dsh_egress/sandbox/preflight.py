@@ -1,0 +1,101 @@
+"""What `run` settles, or warns of, before it starts anything."""
+
+import contextlib
+import importlib.util
+import os
+import sys
+import sysconfig
+from pathlib import Path
+
+from dsh_egress.config.settings import Settings, user_policy_path
+from dsh_egress.config.sources import ORGANISATION_POLICY, require_permit
+from dsh_egress.engine.startup import Startup
+from dsh_egress.messages import UserError, say
+from dsh_egress.model import dsh
+from dsh_egress.model.addresses import known_addresses
+from dsh_egress.model.verdict import FAILURES
+from dsh_egress.policy.layers import Policy, Role
+from dsh_egress.tools.explain import explain_live, machine_of
+
+
+def check_settings(policy: Policy, settings: Settings) -> None:
+    for layer in policy.layers:
+        if layer.file.document.launch.require_confinement:
+            if settings.no_confine:
+                raise UserError(f"{layer.file.where('launch', 'require_confinement')} forbids --no-confine")
+            if settings.share_socket:
+                require_permit(policy, "share_socket")
+
+
+def version_lists(policy: Policy) -> dict[str, tuple[str, ...]]:
+    lists = {x.file.where("launch", "dsh_versions"): x.file.document.launch.dsh_versions for x in policy.layers}
+    return {where: versions for where, versions in lists.items() if versions is not None}
+
+
+def warn_of_model_access(startup: Startup) -> None:
+    setup, policy = startup.setup, startup.sources.policy
+    if url := setup.base_url:
+        machine = machine_of(setup, startup.settings.fake_ip)
+        verdict = explain_live(policy, [url], "CONNECT", machine, startup.settings)[0].verdict
+        if not verdict.allowed and verdict.reason not in FAILURES:
+            advice = f"To allow it, run: {verdict.remedy}" if verdict.remedy else f"The rule is {verdict.rule}."
+            say(f"DEEPSEEK_BASE_URL will be refused. {verdict.why} {advice}")
+    keys = [credential for credential in startup.vault.credentials if credential.variable == dsh.KEY_VARIABLE]
+    users = [*setup.deepseek, *(url for url, name in setup.providers.items() if name == dsh.KEY_VARIABLE)]
+    for url in users if keys else []:
+        name = url.host.authority(url.port)
+        if not url.tls and not known_addresses(url.host):
+            say(f"{dsh.KEY_VARIABLE} is never sent in the clear, so http://{name} gets a placeholder; use https")
+        elif not any(key.belongs_to(url) for key in keys):
+            say(f"{name} gets a placeholder for {dsh.KEY_VARIABLE}; name it in DEEPSEEK_BASE_URL or `credentials`")
+
+
+def protected_directories(settings: Settings) -> list[Path]:
+    """Created if absent, since only what exists can be made read-only."""
+    if Path.cwd().is_relative_to(settings.state_dir.resolve()):
+        raise UserError("the state directory is read-only to the command, so it cannot hold the working directory")
+    directories = []
+    for directory in (ORGANISATION_POLICY.parent, user_policy_path().parent, settings.state_dir.absolute()):
+        with contextlib.suppress(OSError):
+            directory.mkdir(parents=True)
+            directory.chmod(0o755)  # whatever the umask: every user must see that there is no policy in it
+        nearest = next(filter(os.path.exists, (directory, *directory.parents)))
+        # An owner could make a directory writable, and then create what we could not.
+        directories.append(nearest if nearest.stat().st_uid == os.geteuid() else directory)
+    return directories
+
+
+def beyond_the_user() -> list[Path]:
+    """Without confinement, the one directory whose policy the command cannot write."""
+    return [] if os.geteuid() == 0 else [ORGANISATION_POLICY.parent]
+
+
+def protected_files(startup: Startup) -> list[Path]:
+    """A project's policy is left out: it only tightens, it is read once, and git must be able to write it."""
+    policies = [place.path for place in startup.sources.places if place.path and place.role is not Role.PROJECT]
+    named = [*policies, startup.settings.audit_path, *startup.settings.policy_key, *startup.settings.trust]
+    return [path.absolute() for path in named if os.path.isfile(path) and not path.is_relative_to("/dev")]
+
+
+def shared_site_packages() -> list[Path]:
+    """pyenv and conda keep the user's packages inside the standard library's directory. Ours may be elsewhere."""
+    directory = Path(sysconfig.get_path("stdlib"), "site-packages")
+    return [directory] if directory.is_dir() and str(directory) not in sys.path else []
+
+
+def protect_own_code() -> list[Path]:
+    """The proxy imports after the command has started, so it may import only from where the command cannot write."""
+    package = Path(__file__).parent.parent
+    mitmproxy = importlib.util.find_spec("mitmproxy")
+    libraries = {
+        Path(module.__file__ or "").parent.parent for module in map(sys.modules.get, ("yaml", "pydantic")) if module
+    }
+    libraries |= {
+        Path(sysconfig.get_path("stdlib")),
+        Path(mitmproxy.origin or "").parent.parent if mitmproxy else package,
+    }
+    libraries.add(Path(sysconfig.get_config_var("DESTSHARED") or package))
+    sys.path[:] = [
+        entry for entry in sys.path if os.path.isdir(entry) and any(map(Path(entry).is_relative_to, libraries))
+    ]
+    return [path for path in sorted({package, *libraries}) if path.exists()]

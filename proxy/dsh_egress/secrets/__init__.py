@@ -1,0 +1,1 @@
+"""The user's secrets: finding them, placeholders for them, and the tripwire."""

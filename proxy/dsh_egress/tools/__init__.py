@@ -1,0 +1,1 @@
+"""What the commands that explain and examine are made of."""

@@ -1,0 +1,75 @@
+"""Tries a policy file by itself, with no network: against its own tests, and against past traffic."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from ipaddress import ip_address
+
+from dsh_egress.model import dsh
+from dsh_egress.model.host import parse_host
+from dsh_egress.model.record import Record
+from dsh_egress.model.verdict import RULE_REASONS, Reason
+from dsh_egress.policy.decide import Machine, Request, decide
+from dsh_egress.policy.file import PolicyFile
+from dsh_egress.policy.layers import Layer, Policy, Role
+from dsh_egress.tools.explain import assuming, explain_url
+
+_MACHINE = Machine(model_apis=dsh.Setup().model_apis)
+_DECIDED_BY_POLICY = {None, *RULE_REASONS, Reason.NON_PUBLIC_ADDRESS, Reason.TELEMETRY}
+_MOST_CHANGES = 10_000
+
+
+@dataclass(frozen=True)
+class Outcome:
+    passed: bool
+    text: str
+    """Empty when there is nothing to say."""
+
+
+def run_tests(file: PolicyFile) -> Iterator[Outcome]:
+    """Under `mode: report`, what would be refused counts as denied, so that tests last through a roll-out."""
+    policy = Policy([Layer(Role.COMMAND_LINE, file)])
+    for number, test in enumerate(file.document.tests):
+        verdict = explain_url(policy, test.url, test.method, _MACHINE, assuming(test.resolves_to)).verdict
+        subject = f"{file.where('tests', number)}: {test.method} {test.url}"
+        passed = (verdict.allowed if test.expect == "allow" else verdict.reason is not None) and test.reason in (
+            None,
+            verdict.reason,
+        )
+        if verdict.reason in (Reason.MALFORMED, Reason.PROTOCOL_NOT_ALLOWED) and test.reason is None:
+            yield Outcome(False, f"{subject}: this tests no rule. {verdict.why}")
+        elif not passed:
+            expected = f"{test.expect} ({test.reason})" if test.reason else test.expect
+            got = f"{verdict.word} ({verdict.reason})" if verdict.reason else verdict.word
+            yield Outcome(False, f"{subject}: expected {expected}, got {got}, by {verdict.rule}")
+        elif test.expect == "allow" and verdict.reason:
+            yield Outcome(True, f"{subject}: allowed only because of `mode: report` ({verdict.reason})")
+        else:
+            yield Outcome(True, "")
+
+
+def changes(file: PolicyFile, records: Iterable[Record]) -> Counter[str]:
+    """Past requests that this policy would treat differently."""
+    policy = Policy([Layer(Role.COMMAND_LINE, file)])
+    found: Counter[str] = Counter()
+    for record in records:
+        if record.reason not in _DECIDED_BY_POLICY or not (record.host and record.port):
+            continue
+        try:
+            host, addresses = parse_host(record.host), (ip_address(record.address),) if record.address else ()
+        except ValueError:
+            continue
+        method = None if record.method == "CONNECT" else record.method
+        request = Request(host, record.port, method, record.path or "/", record.reason == Reason.TELEMETRY, addresses)
+        # A name that passed with an address in a fake-IP pool had the setting, which is no part of the file.
+        verdict = decide(policy, request, Machine(fake_ip=record.verdict == "allow"))
+        word = (
+            "inspect"
+            if method is None and record.verdict == verdict.word == "allow" and not verdict.opaque
+            else verdict.word
+        )
+        if word != record.verdict:
+            text = f"{record.verdict} -> {word}  {record.method} {record.destination}{record.path or ''}"
+            text += f"  ({verdict.reason or verdict.rule})"
+            found[text if text in found or len(found) < _MOST_CHANGES else "others"] += 1
+    return found
