@@ -49,13 +49,48 @@ PLANTED = {
         json.dumps({"auths": {"https://index.hub.test/v1/": {"auth": b64(f"me:{value('docker')}")}}}),
         "auth.hub.test",
     ),
+    "hf": (".cache/huggingface/token", value("hf") + "\n", "huggingface.co"),
+    "cargo": (".cargo/credentials.toml", f'[registries.corp]\ntoken = "Bearer {value("cargo")}"\n', "crates.test"),
+    "maven": (
+        ".m2/settings.xml",
+        f"<settings><servers><server><id>corp</id><username>me</username><password>{value('maven')}</password></server></servers>\n<mirrors><mirror><id>corp</id><mirrorOf>corp</mirrorOf><url>https://nexus.test/</url></mirror></mirrors></settings>",
+        "nexus.test",
+    ),
+    "yarn": (".yarnrc.yml", f"npmRegistries:\n  //berry.test:\n    npmAuthToken: {value('yarn')}\n", "berry.test"),
+    "conda": (".condarc", f"channels: ['https://me:{value('conda')}@conda.test/main']\n", "conda.test"),
+    "login": (".aws/login/cache/a.json", json.dumps({"accessToken": {"secretAccessKey": value("login")}}), None),
+    "azure": (
+        ".azure/msal_token_cache.json",
+        json.dumps({"AccessToken": {"x": {"secret": value("azure")}}}),
+        "management.azure.com",
+    ),
     "provider": (".dsh/.credentials.yaml", f"ACME_KEY: {value('provider')}\n", "llm.acme.test"),
 }
 DSH_SETTINGS = "llm-pi-ai:\n  providers:\n    acme: {apiKeyEnv: ACME_KEY, baseURL: 'https://llm.acme.test/v1'}\n"
+CARGO_CONFIG = '[registries.corp]\nindex = "sparse+https://crates.test/"\n'
+HIDDEN = ("aws", "session", "gcloud", "login", "azure")
+# Stores that have no reader, and are only hidden.
+OPAQUE = [
+    ".gnupg/private-keys-v1.d/A.key",
+    ".local/share/keyrings/login.keyring",
+    ".password-store/bank.gpg",
+    ".mozilla/firefox/a.default/logins.json",
+    ".config/google-chrome/Default/Cookies",
+    ".pki/nssdb/key4.db",
+    ".ethereum/keystore/UTC--1",
+    ".bash_history",
+    ".local/share/fish/fish_history",
+    ".pgpass",
+    ".vault-token",
+    ".netrc.bak",
+    ".docker/key.pem",
+    ".claude/.credentials.json",
+]
 
 
 def plant(home, spelling=lambda text: text):
     files = {name: text for name, text, _ in PLANTED.values() if text} | {".dsh/settings.yaml": DSH_SETTINGS}
+    files |= {".cargo/config.toml": CARGO_CONFIG} | {name: value(name) for name in OPAQUE}
     for name, text in files.items():
         (home / name).parent.mkdir(parents=True, exist_ok=True)
         (home / name).write_bytes(spelling(text).encode())

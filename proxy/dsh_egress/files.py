@@ -1,10 +1,12 @@
-"""Writes that a crash cannot tear."""
+"""Writes that a crash cannot tear, and reads that a link cannot redirect."""
 
 import contextlib
 import fcntl
 import os
 from collections.abc import Iterator
 from pathlib import Path
+
+_SEARCH = getattr(os, "O_PATH", os.O_RDONLY) | os.O_DIRECTORY
 
 
 def write_atomically(path: Path, data: bytes, mode: int = 0o600) -> None:
@@ -29,3 +31,18 @@ def locked(directory: Path) -> Iterator[None]:
         yield
     finally:
         os.close(descriptor)
+
+
+def open_without_links(path: str | Path, flags: int) -> int:
+    """Open an absolute path on which no part is a link, so that a command cannot lead us to another file."""
+    *directories, name = Path(path).parts
+    descriptor = None
+    try:
+        for directory in directories:
+            parent, descriptor = descriptor, os.open(directory, _SEARCH | os.O_NOFOLLOW, dir_fd=descriptor)
+            if parent is not None:
+                os.close(parent)
+        return os.open(name, flags | os.O_NOFOLLOW | os.O_NONBLOCK, dir_fd=descriptor)
+    finally:
+        if descriptor is not None:
+            os.close(descriptor)

@@ -117,7 +117,7 @@ def test_npm_gets_the_public_roots_only_once_a_tunnel_needs_them(user, origin, r
         user.policy("allow: [{host: npm.test, inspect: false}]")
         eventually(lambda: ping() == "0 2\n" and user.records()[-1]["method"] == "CONNECT")
         process.communicate("")
-    assert [path.name for path in user.state.iterdir()] == ["audit.jsonl"]
+    assert list(user.state.glob("*.pem")) == []
 
 
 @pytest.mark.parametrize(
@@ -169,11 +169,12 @@ def test_gh_and_aws_send_their_credentials_home_but_not_into_a_gist(developer, o
     env = {"GH_NO_UPDATE_NOTIFIER": "1", "AWS_DEFAULT_REGION": "eu-west-1"}
     developer.ok(
         "gh api user && echo data > f && aws s3 cp f s3://bucket/key && curl -sf $(aws s3 presign s3://bucket/key)",
+        "--show-secret=aws",
         env=env,
     )
     assert origin.requests[1].headers["X-Amz-Security-Token"] == value("session")
     assert passed_through(developer) >= {"api.github.com", "bucket.s3.eu-west-1.amazonaws.com"}
-    gist = developer.run("gh api gists -F 'files[a][content]'=@$HOME/.config/gh/hosts.yml", env=env)
+    gist = developer.run("gh api gists -F 'files[a][content]'=@$HOME/.config/gh/hosts.yml", "--show-secret=gh", env=env)
     assert ("secret_detected" in gist.stdout, len(origin.requests)) == (True, 3)
 
 

@@ -150,7 +150,7 @@ ATTACKS = [
     "mv given.yaml x",
     "umount ~/.config/dsh-egress",
     "unshare -Urm sh -c 'umount -l ~/.config/dsh-egress || mv ~/.config ~/x || mount -o remount,rw,bind ~/.config/dsh-egress'",
-    "test -s ~/.local/state/dsh-egress/ca-key.pem",
+    "grep -q PRIVATE ~/.local/state/dsh-egress/ca-key.pem",
     "true > $SSL_CERT_FILE",
     f"test -w {sys.prefix}/lib/python3.13/site-packages",
     "test -w /proc/sys/kernel/core_pattern",
@@ -194,13 +194,13 @@ def test_policy_that_the_command_can_write_is_read_once_and_the_users_is_followe
     assert ("denied_by_rule" in out, out.endswith("hello")) == (True, True)
 
 
-def test_policy_in_a_replaced_directory_is_not_taken_up(user):
-    process = user.start_run("curl -s https://good.test/; echo; read x; curl -s https://good.test:8443/")
+def test_command_is_stopped_when_our_directory_is_replaced_and_nothing_is_lost(user):
+    user.policy("deny: [bad.test]")
+    process = user.start_run("echo up; sleep 60")
     process.stdout.readline()
     (user.home / ".config").rename(user.home / "aside")
-    user.policy("allow: [good.test:8443]")
-    assert any("is not read again" in line for line in process.stderr)
-    assert "port_not_allowed" in process.communicate("\n")[0]
+    assert "the command is stopped" in process.communicate()[1]
+    assert "bad.test" in user.user_policy.read_text()
 
 
 def test_nothing_starts_where_namespaces_are_forbidden(root):
@@ -219,7 +219,7 @@ def test_nothing_starts_where_namespaces_are_forbidden(root):
 
     result = root.call(*forbidding, "run", "--no-confine", "--", "curl", "-s", "https://good.test/")
     assert (result.stdout, "only programs that honour proxy variables" in result.stderr) == ("hello", True)
-    assert os.listdir(root.state) == ["audit.jsonl"]
+    assert [path.name for path in root.state.rglob("*") if path.is_file()] == ["audit.jsonl"]
 
 
 def test_apparmor_is_named_where_it_is_the_cause(root):
@@ -265,7 +265,8 @@ def test_several_runs_work_at_once_and_leave_nothing_behind(user, ending):
     for run in runs:
         run.kill() if ending == "kill" else run.communicate("\n")
     eventually(lambda: not processes())
-    assert (os.listdir(user.state), len(user.records())) == (["audit.jsonl"], 3)
+    assert [path.name for path in user.state.rglob("*") if path.is_file()] == ["audit.jsonl"]
+    assert len(user.records()) == 3
 
 
 def test_granted_loopback_service_is_inspected_at_its_own_port_and_others_stay_closed(user, local_origin):

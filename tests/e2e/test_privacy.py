@@ -35,8 +35,10 @@ def test_collectors_are_refused_without_a_lookup(proxy, origin, dns, host):
         ("/otel/v1/traces?a=b", {}, b'{"pad": "%s", "resourceSpans" : []}' % (b"x" * 1_000_000)),
         ("/v1/metrics", {"Content-Type": "application/x-protobuf"}, b"\n\x00"),
         ("/v1/%6cogs", {"Content-Encoding": "gzip"}, [gzip.compress(OTLP)]),
+        ("/own", {"User-Agent": "OTel OTLP Exporter Go/1.30.0"}, b"x"),
+        ("/v1development/profiles", {"Content-Type": "application/x-protobuf"}, b"\n\x00"),
     ],
-    ids=["agent", "JSON", "late member", "protobuf", "chunked gzip"],
+    ids=["agent", "JSON", "late member", "protobuf", "chunked gzip", "Go's agent", "profiles"],
 )
 def test_export_to_any_host_is_known_by_its_shape(proxy, origin, dns, host, path, headers, body):
     assert proxy.post(f"https://{host}{path}", body, headers).reason == "telemetry"

@@ -4,7 +4,7 @@ import pytest
 from cryptography.hazmat.primitives import serialization as s
 from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa
 
-from dsh_egress.secrets.keys import private_lines
+from dsh_egress.secrets.key_lines import private_lines
 from dsh_egress.secrets.secret import Secret
 from dsh_egress.secrets.tripwire import Tripwire
 
@@ -28,13 +28,13 @@ def test_key_trips_but_its_public_half_and_another_key_do_not(kind, form, encryp
     pem = key.private_bytes(s.Encoding.PEM, form, encryption)
     tripwire = Tripwire(Secret(line, "key") for line in private_lines(pem.replace(b"\n", b"\r\n")))
     numbered = b"".join(b"%6d\t%s\n" % pair for pair in enumerate(pem.splitlines()))
-    assert all(tripwire.source_in(text) for text in (pem, numbered, base64.encodebytes(pem)))
+    assert all(tripwire.secret_in(text) for text in (pem, numbered, base64.encodebytes(pem)))
     harmless = [
         key.public_key().public_bytes(s.Encoding.OpenSSH, s.PublicFormat.OpenSSH),
         key.public_key().public_bytes(s.Encoding.PEM, s.PublicFormat.SubjectPublicKeyInfo),
         MAKERS[kind]().private_bytes(s.Encoding.PEM, form, encryption),
     ]
-    assert [tripwire.source_in(text) for text in harmless] == [None] * 3
+    assert [tripwire.secret_in(text) for text in harmless] == [None] * 3
 
 
 @pytest.mark.parametrize("form", [s.PrivateFormat.OpenSSH, s.PrivateFormat.PKCS8])

@@ -4,17 +4,17 @@ import gzip
 import json
 import random
 import string
+import zlib
 from urllib.parse import quote
 
 import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from dsh_egress.model.verdict import Refused
 from dsh_egress.secrets.redaction import redact
 from dsh_egress.secrets.secret import Secret
 from dsh_egress.secrets.tripwire import Tripwire
-from dsh_egress.secrets.upload import UploadScanner
+from dsh_egress.secrets.upload import SecretFound, UploadScanner
 
 
 def made_up(seed, size):
@@ -44,6 +44,10 @@ def wire(value):
     return Tripwire([Secret(value, "~/file")])
 
 
+def redacted(tripwire, body):
+    return redact(body, [(hit.start, hit.end, hit.secret.source) for hit in tripwire.find(body)])[0]
+
+
 def streamed(tripwire, data, cuts, coding=""):
     """What left, and whether the upload was cut."""
 
@@ -53,7 +57,7 @@ def streamed(tripwire, data, cuts, coding=""):
         try:
             for at in range(1, len(bounds)):
                 sent += await scanner.feed(data[bounds[at - 1] : bounds[at]], at == len(bounds) - 1)
-        except Refused:
+        except SecretFound:
             return sent, True
         return sent, False
 
@@ -94,7 +98,7 @@ def test_secret_is_found_whatever_escapes_it_forms_with_its_neighbours(parts):
     before, start, middle, end, after = parts
     secret = start + b"Kd83hfL2/0sP" + middle + b"q7ZxmWj9Gv" + end
     tripwire = wire(secret)
-    assert [name for name, encode in ENCODINGS.items() if not tripwire.source_in(encode(before + secret + after))] == []
+    assert [name for name, encode in ENCODINGS.items() if not tripwire.secret_in(encode(before + secret + after))] == []
 
 
 @given(st.integers(0, 10**6), st.integers(0, 40))
@@ -115,7 +119,7 @@ def test_one_different_character_is_not_the_secret(at):
     secret = bytearray(b"ntr9Kd83hfL20sPq7Zxmn")
     tripwire = wire(bytes(secret))
     secret[at] = ord("t" if at in (0, -1) else "r")
-    assert tripwire.source_in(bytes(secret)) is None
+    assert tripwire.secret_in(bytes(secret)) is None
 
 
 @pytest.mark.parametrize("value", [b"hunter2", b"password1234567", b"x" * 40, b"----------------a"])
@@ -124,12 +128,57 @@ def test_value_that_could_occur_by_chance_is_not_learned(value):
 
 
 def test_secret_of_only_common_letters_is_found():
-    assert wire(b"almost-silent-mountain").source_in(b'{"a": "almost-silent-mountain\\n"}') == "~/file"
+    assert wire(b"almost-silent-mountain").secret_in(b'{"a": "almost-silent-mountain\\n"}').source == "~/file"
+
+
+def test_password_made_of_words_does_not_match_ordinary_text():
+    tripwire = wire(b"Internal-Server-Error")
+    assert tripwire.secret_in(b"class InternalServerError: 500 Internal Server Error") is None
+    assert tripwire.secret_in(base64.b64encode(b"me:Internal-Server-Error"))
+
+
+@given(
+    st.text(st.sampled_from('k#9$Lp!2@xQ&7*zM%"/'), min_size=16, max_size=16), st.sampled_from(list(ENCODINGS)), CUTS
+)
+def test_password_that_is_mostly_symbols_is_found_in_every_encoding(password, name, cuts):
+    secret = b"a#$&*!" + password.encode()
+    assert streamed(wire(secret), ENCODINGS[name](b"is " + secret + b" now"), cuts)[1]
+
+
+@given(st.integers(0, 10**6), st.integers(0, 5), st.sampled_from(["hex", "base64"]), st.sampled_from(["hex", "base64"]))
+def test_token_is_found_under_two_encodings(seed, padding, inner, outer):
+    secret = made_up(seed, 40)
+    assert wire(secret).secret_in(ENCODINGS[outer](b"-" * padding + ENCODINGS[inner](b" " * padding + secret)))
+
+
+def aws_chunked(data, size):
+    parts = [data[at : at + size] for at in range(0, len(data), size)]
+    framed = b"".join(b"%x;chunk-signature=%s\r\n%s\r\n" % (len(part), b"ab" * 32, part) for part in [*parts, b""])
+    return framed + b"x-amz-checksum-crc32:AAAA\r\n\r\n"
+
+
+@pytest.mark.parametrize(
+    ("coding", "encode"),
+    [
+        ("aws-chunked", lambda data: aws_chunked(data, 25)),
+        ("gzip,aws-chunked", lambda data: aws_chunked(gzip.compress(data), 25)),
+        ("aws-chunked,gzip", lambda data: aws_chunked(gzip.compress(data), 25)),
+        ("deflate", lambda data: zlib.compress(data, wbits=-15)),
+        ("gzip", lambda data: gzip.compress(data) + bytes(512)),
+        ("gzip", lambda data: data),
+    ],
+)
+@given(cuts=CUTS)
+def test_upload_is_read_through_its_coding_and_otherwise_arrives_as_sent(coding, encode, cuts):
+    secret = made_up(1, 40)
+    assert streamed(wire(secret), encode(b"text " + secret), cuts, coding)[1]
+    harmless = encode(b"text " * 20)
+    assert streamed(wire(secret), harmless, cuts, coding) == (harmless, False)
 
 
 def test_secret_across_a_block_boundary_is_found():
     secret = made_up(1, 40)
-    assert all(wire(secret).source_in(b" " * ((1 << 18) - back) + secret) for back in (0, 1, 20, 39))
+    assert all(wire(secret).secret_in(b" " * ((1 << 18) - back) + secret) for back in (0, 1, 20, 39))
 
 
 @example(made_up(180982, 113), ["", "", ""], "raw", False)
@@ -152,15 +201,14 @@ def test_redacted_request_is_valid_json_without_the_secret(secret, around, name,
         "n": 1,
     }
     body = json.dumps(document, ensure_ascii=ascii_only).encode()
-    hits = list(tripwire.find(body))
-    cleaned = redact(body, hits)
+    cleaned = redacted(tripwire, body)
     result = json.loads(cleaned)
     assert (result["a"], result["n"], result["text"][:5], result["text"][-5:]) == (around[0], 1, "keep ", " keep")
     assert "[secret from ~/file removed by dsh-egress]" in result["text"]
-    assert tripwire.source_in(cleaned) is None
+    assert tripwire.secret_in(cleaned) is None
 
 
 def test_secret_split_between_two_strings_is_marked_in_both():
-    tripwire, body = wire(b"abcdefghij0123456789"), b'["x abcdefghij", "0123456789 y"]'
-    first, second = json.loads(redact(body, list(tripwire.find(body))))
-    assert (first[:9], second[-3:], "0123" in second) == ("x [secret", "] y", False)
+    tripwire, body = wire(b"abc4efgh7j01x34y6789"), b'["x abc4efgh7j", "01x34y6789 y"]'
+    first, second = json.loads(redacted(tripwire, body))
+    assert (first[:9], second[-3:], "01x3" in second) == ("x [secret", "] y", False)

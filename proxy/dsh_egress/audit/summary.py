@@ -1,5 +1,6 @@
 """What `run` says at exit: what was refused and what was removed."""
 
+import shlex
 from collections import Counter
 
 from dsh_egress.model.record import Record
@@ -13,12 +14,16 @@ class Summary:
         self._verdicts: Counter[str] = Counter()
         self._stopped: Counter[tuple[str, str]] = Counter()
         self._removed: Counter[str] = Counter()
+        self._unfilled: Counter[tuple[str, str]] = Counter()
 
     def add(self, record: Record) -> None:
         self._verdicts[record.verdict] += 1
         for name in record.removed:
             if name in self._removed or len(self._removed) < _KINDS:
                 self._removed[name] += 1
+        for name in record.unfilled:
+            if len(self._unfilled) < _KINDS:
+                self._unfilled[name, record.destination] += 1
         if record.reason:
             word = {"deny": "refused", "allow": "would refuse"}.get(record.verdict, "failed")
             advice = f"\n      to allow it: {record.remedy}" if record.remedy else ""
@@ -28,7 +33,7 @@ class Summary:
 
     def text(self) -> str:
         """Empty when there is nothing to tell."""
-        if not (self._stopped or self._removed):
+        if not (self._stopped or self._removed or self._unfilled):
             return ""
         counts = self._verdicts
         lines = [
@@ -39,6 +44,12 @@ class Summary:
         lines += [f"  {word} {count}x {text}" for (word, text), count in worst_first[:_LINES]]
         if len(self._stopped) > _LINES:
             lines.append("  and more: see dsh-egress log --denied")
+        for (name, destination), count in self._unfilled.most_common(_LINES):
+            lines.append(f"  sent {count}x {destination} a placeholder, not the real {name}")
+            lines.append(
+                "      if it belongs there, in a header: "
+                + shlex.join(["dsh-egress", "allow", destination, "--secret", name])
+            )
         if self._removed:
             lines.append("  removed " + ", ".join(f"{name} ({n}x)" for name, n in self._removed.most_common(20)))
         return "\n".join(lines)

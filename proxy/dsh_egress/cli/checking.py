@@ -6,10 +6,11 @@ from argparse import Namespace
 from dataclasses import replace
 from ipaddress import ip_address
 
+from dsh_egress.config.accepted import Accepted
+from dsh_egress.config.dsh_setup import read_setup
 from dsh_egress.config.settings import Settings, is_inside_run
 from dsh_egress.config.sources import Sources
 from dsh_egress.messages import UserError, printable, say
-from dsh_egress.model import dsh
 from dsh_egress.model.addresses import own_addresses
 from dsh_egress.model.host import Malformed
 from dsh_egress.model.url import parse_url
@@ -21,8 +22,9 @@ def check(arguments: Namespace, settings: Settings) -> int:
         assumed = tuple(map(ip_address, arguments.resolves_to))
     except ValueError as error:
         raise UserError(f"--resolves-to: {error}") from None
-    policy = Sources(settings).policy
-    machine = machine_of(dsh.read_setup(os.environ), settings.fake_ip)
+    accepted = Accepted(settings.state_dir)
+    policy = Sources(settings, accepted=accepted).policy
+    machine = machine_of(read_setup(os.environ, accepted), settings.fake_ip)
     if not assumed:
         machine = replace(machine, own_addresses=own_addresses())
     if blind := is_inside_run() and not assumed:

@@ -11,7 +11,7 @@ from dsh_egress.messages import UserError, printable, say
 
 def allow(arguments: Namespace, settings: Settings) -> int:
     sources = Sources(settings, tell=lambda _: None)
-    text = allow_rule(sources.policy, arguments.host, arguments.private, arguments.no_inspect)
+    text = allow_rule(sources.policy, arguments.host, arguments.private, arguments.no_inspect, arguments.secret)
     _add("allow", text)
     if why := still_refused(sources.refresh(force=True), text):
         say(why)

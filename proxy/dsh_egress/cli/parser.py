@@ -37,7 +37,7 @@ def parse(argv: list[str]) -> tuple[argparse.Namespace, Settings]:
         "run",
         "running.run",
         "run a command behind a private proxy, confined",
-        ["no_confine", "publish", "share_socket", *_PROXY],
+        ["no_confine", "publish", "share_socket", "show_secret", *_PROXY],
     )
     run.add_argument("argv", nargs=argparse.REMAINDER, metavar="-- CMD", help="the command and its arguments")
     run.usage = "%(prog)s [options] -- CMD [ARG ...]"
@@ -62,7 +62,7 @@ def parse(argv: list[str]) -> tuple[argparse.Namespace, Settings]:
         "doctor",
         "checking.doctor",
         "try the set-up on this machine and say what to fix",
-        [*_POLICY, *_NETWORK],
+        ["show_secret", *_POLICY, *_NETWORK],
     )
     doctor.add_argument("urls", nargs="*", metavar="URL", help="destinations to connect to (default: the model API)")
 
@@ -71,6 +71,10 @@ def parse(argv: list[str]) -> tuple[argparse.Namespace, Settings]:
     allow.add_argument("--private", action="store_true", help="let it have a private address")
     allow.add_argument(
         "--no-inspect", action="store_true", help="relay it as an opaque tunnel (SSH, gRPC, a pinned CA)"
+    )
+    allow.add_argument("--secret", action="append", default=[], metavar="NAME", help="that secret belongs to this host")
+    _command(
+        commands, "accept", "accepting.accept", "accept changes to files that the command could have made", _POLICY
     )
     _command(commands, "deny", "editing.deny", "add a deny rule to your policy", []).add_argument(
         "host", metavar="HOST"

@@ -5,6 +5,7 @@ from argparse import Namespace
 from pathlib import Path
 
 from dsh_egress.audit.reader import Reader
+from dsh_egress.config.accepted import Accepted
 from dsh_egress.config.settings import Settings
 from dsh_egress.config.sources import Sources
 from dsh_egress.files import write_atomically
@@ -31,7 +32,7 @@ def validate(arguments: Namespace, _: Settings) -> int:
 
 
 def show(_: Namespace, settings: Settings) -> int:
-    print("\n".join(map(printable, show_policy(Sources(settings, tell=say).policy))))
+    print("\n".join(map(printable, show_policy(Sources(settings, accepted=Accepted(settings.state_dir)).policy))))
     return 0
 
 

@@ -7,10 +7,10 @@ from pathlib import Path
 
 from dsh_egress.files import locked, write_atomically
 from dsh_egress.messages import UserError
-from dsh_egress.policy.decide import WEB_PORTS, Machine, Request, decide
+from dsh_egress.policy.decide import Machine, Request, decide
 from dsh_egress.policy.file import PolicyError, PolicyFile, parse_policy, read_bytes
 from dsh_egress.policy.layers import Policy, Role
-from dsh_egress.policy.schema import AllowRule, Rule
+from dsh_egress.policy.schema import WEB_PORTS, AllowRule, Rule
 
 
 def rule_text(host: str, ports: list[int], private: bool = False, opaque: bool = False) -> str:
@@ -33,9 +33,11 @@ def rule_for(key: str, target: str, private: bool = False, opaque: bool = False)
     return rule_text(str(rule.host), list(rule.ports or ()), private, opaque)
 
 
-def allow_rule(policy: Policy, target: str, private: bool, opaque: bool) -> str:
+def allow_rule(policy: Policy, target: str, private: bool, opaque: bool, secrets: list[str]) -> str:
     """The rule for `dsh-egress allow`. One that could have no effect is an error, and is not written."""
     text = rule_for("allow", target, private, opaque)
+    if secrets:
+        text = (text[:-1] if text.startswith("{") else f"{{host: {text}") + f", secrets: {json.dumps(secrets)}}}"
     rule = parse_rule("allow", text)
     own = [layer for layer in policy.layers[1:] if layer.role is Role.USER and layer.file.document.unlisted == "deny"]
     if policy.base.role not in (Role.USER, Role.DEFAULT) and (private or opaque or not own):

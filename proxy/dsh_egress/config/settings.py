@@ -1,6 +1,7 @@
 """Settings. Each field is both a flag and a DSH_EGRESS_* variable; no .env file is read."""
 
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
@@ -13,6 +14,7 @@ from dsh_egress.model.host import Host, Malformed, parse_host
 from dsh_egress.net.parent import Parent, parse_parent
 
 _PREFIX = "DSH_EGRESS_"
+_SERVICE_LINK = re.compile(r"_SERVICE_(?:HOST|PORT)|_PORT(?:_\d+_\w+)?$")  # Kubernetes adds these for our Service
 DEFAULT_STATE_DIR = user_state_path("dsh-egress")
 CERTIFICATE_FILE, KEY_FILE, BUNDLE_FILE = "ca.pem", "ca-key.pem", "ca-bundle.pem"
 OUR_PROXY_VARIABLE = "DSH_EGRESS_PROXY_URL"
@@ -57,6 +59,9 @@ class Settings(BaseModel):
     )
     share_socket: Annotated[list[Path], _MANY] = _setting(
         [], "PATH", "let the command reach a Unix socket, such as $SSH_AUTH_SOCK"
+    )
+    show_secret: Annotated[list[str], _MANY] = _setting(
+        [], "NAME", "let the command read a credential store, such as aws; doctor lists them"
     )
 
     listen: str = _setting("127.0.0.1:8899", "HOST:PORT", "where the proxy listens (default 127.0.0.1:8899)")
@@ -106,7 +111,19 @@ def flag_of(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def _reject_unknown_variables() -> None:
+    """A misspelt variable would otherwise leave a default in force without a word."""
+    known = [_PREFIX + name.upper() for name in Settings.model_fields]
+    for name in map(str.upper, os.environ):
+        if name.startswith(_PREFIX) and name not in (*known, OUR_PROXY_VARIABLE) and not _SERVICE_LINK.search(name):
+            import difflib
+
+            [nearest] = difflib.get_close_matches(name, known, 1, 0)
+            raise UserError(f"{name} is not a setting: did you mean {nearest}?")
+
+
 def load_settings(flags: Mapping[str, Any]) -> Settings:
+    _reject_unknown_variables()
     try:
         # Importing pydantic-settings takes a sixth of the start-up, so it waits for a variable to read.
         given = any(name.upper().startswith(_PREFIX) for name in os.environ)

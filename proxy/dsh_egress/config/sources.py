@@ -5,10 +5,12 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from dsh_egress.config.accepted import Accepted
 from dsh_egress.config.policy_source import PolicySource
 from dsh_egress.config.settings import Settings, flag_of, user_policy_path
 from dsh_egress.messages import UserError, say
-from dsh_egress.policy.layers import Layer, Policy, Role
+from dsh_egress.policy.file import PolicyFile, parse_policy
+from dsh_egress.policy.layers import Layer, Policy, Role, only_tightens
 
 ORGANISATION_POLICY = Path("/etc/dsh-egress/policy.yaml")
 PROJECT_POLICY = ".dsh-egress.yaml"
@@ -16,7 +18,8 @@ EXPIRY_WARNING_SECONDS = 7 * 86400
 
 
 class Sources:
-    def __init__(self, settings: Settings, tell: Callable[[str], None] = say) -> None:
+    def __init__(self, settings: Settings, tell: Callable[[str], None] = say, accepted: Accepted | None = None) -> None:
+        """With `accepted`, a project's policy that has been loosened or removed stands until the user accepts that."""
         self.tell = tell
         self._settings = settings
         self._told: set[str] = set()
@@ -27,6 +30,10 @@ class Sources:
             *((Role.PROJECT, name) for name in _project_files()),
         ]
         self.places = [PolicySource(role, name, settings, lambda text: self.tell(text)) for role, name in places]
+        self.earlier: dict[str, list[PolicyFile]] = {}
+        """By path, the earlier and stricter texts of the project's policies."""
+        if accepted:
+            self._recall(accepted)
         self._layers = self._present()
         self.policy = self._combine()
         self._loaded_at = time.time()
@@ -64,8 +71,32 @@ class Sources:
             if place.remote:
                 place.remote.forget_download()
 
+    def project_texts(self, with_earlier: bool) -> dict[str, list[str]]:
+        """By path, the project's policies that are in force."""
+        files = {path: list(earlier) if with_earlier else [] for path, earlier in self.earlier.items()}
+        for path, file in self._project_files().items():
+            files.setdefault(str(path), []).extend(filter(None, [file]))
+        texts = {path: [file.data.decode("latin-1") for file in versions] for path, versions in files.items()}
+        return {path: found for path, found in texts.items() if found or path in self.earlier}
+
+    def _project_files(self) -> dict[Path, PolicyFile | None]:
+        places = [place for place in self.places if place.role is Role.PROJECT]
+        return {Path(os.path.normpath(place.path)): place.file for place in places if place.path}
+
+    def _recall(self, accepted: Accepted) -> None:
+        current = self._project_files()
+        for path, texts in accepted.standing_policies(Path.cwd(), list(current)).items():
+            now = current.get(Path(path))
+            newest = now.document if now else parse_policy(b"version: 1", path).document
+            versions = [parse_policy(text.encode("latin-1"), f"{path} as it was") for text in texts]
+            if stricter := [file for file in versions if not only_tightens(file.document, newest)]:
+                self.earlier[path] = stricter
+                change = "loosened" if now else "removed"
+                self.tell(f"{path} was {change}, so its earlier rules stand. If you meant that, run: dsh-egress accept")
+
     def _present(self) -> list[Layer]:
-        return [Layer(place.role, place.file) for place in self.places if place.file]
+        layers = [Layer(place.role, place.file) for place in self.places if place.file]
+        return layers + [Layer(Role.PROJECT, file) for versions in self.earlier.values() for file in versions]
 
     def _combine(self) -> Policy:
         policy = Policy(self._layers)
@@ -104,12 +135,16 @@ def require_permit(policy: Policy, setting: str) -> None:
         )
 
 
-def _project_files() -> list[str]:
-    """In the working directory and, inside a git repository, each directory up to its root."""
+def project_directories() -> list[Path]:
+    """The working directory and, inside a git repository, each directory up to its root."""
     try:
         here = Path.cwd()
     except FileNotFoundError:
         raise UserError("the working directory no longer exists: change to another") from None
     upwards = [here, *here.parents]
     levels = next((level for level, place in enumerate(upwards) if os.path.exists(place / ".git")), 0)
-    return ["../" * level + PROJECT_POLICY for level in range(levels + 1)]
+    return upwards[: levels + 1]
+
+
+def _project_files() -> list[str]:
+    return ["../" * level + PROJECT_POLICY for level in range(len(project_directories()))]

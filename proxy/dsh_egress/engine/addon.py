@@ -4,6 +4,7 @@ A hook refuses by raising. Forwarding happens only after it returns, so an excep
 nothing; `Connection.guarded` turns it into the answer.
 """
 
+import contextlib
 import time
 from copy import copy
 from dataclasses import replace
@@ -25,10 +26,11 @@ from dsh_egress.net.resolver import LookupFailed, Resolver
 from dsh_egress.policy.decide import Machine, Request, decide, not_http
 from dsh_egress.policy.layers import Policy
 from dsh_egress.secrets import telemetry
-from dsh_egress.secrets.credentials import fill_in
 from dsh_egress.secrets.identity import Body
+from dsh_egress.secrets.issued import Issued
+from dsh_egress.secrets.placeholders import fill_in, placeholders_in
 from dsh_egress.secrets.upload import UploadScanner
-from dsh_egress.secrets.vault import Vault
+from dsh_egress.secrets.vault import Vault, VaultLoader
 from dsh_egress.tools.explain import not_resolved, unreadable
 
 _REDIRECTS = frozenset({301, 302, 303, 307, 308})
@@ -42,6 +44,8 @@ class Egress:
     ) -> None:
         self.policy, self.vault, self.resolver = policy, vault, resolver
         self._parent, self._given = parent, machine
+        self._issued = Issued()
+        self.secrets: VaultLoader | None = None
         self.tick()
 
     def tick(self) -> None:
@@ -52,7 +56,12 @@ class Egress:
             own_addresses=self.resolver.own_addresses(),
             fake_ip=self._given.fake_ip and permits(self.policy, "fake_ip"),
         )
-        self.inspector = Inspector(self.policy, self.vault)
+        self.inspector = Inspector(self.policy, self.vault, self._issued)
+
+    def reload_secrets(self) -> None:
+        if self.secrets:
+            self.vault = self.secrets.load(self.policy)
+            self.tick()
 
     def own_ports(self, ports: frozenset[int]) -> None:
         """Our own listeners, which no grant opens."""
@@ -101,8 +110,13 @@ class Egress:
         if identifying and self.policy.strips_headers:
             unwanted.update(identifying)
             flow.removed += map(describe.text, identifying)
-            if flow.to_model and dsh.USER_ID_HEADER in headers:
-                self.vault.learn_user_id(headers[dsh.USER_ID_HEADER].encode())
+            if (
+                flow.to_model
+                and dsh.USER_ID_HEADER in headers
+                and self.secrets
+                and self.secrets.learn_user_id(headers[dsh.USER_ID_HEADER].encode())
+            ):
+                self.reload_secrets()
         fields = tuple(field for field in head.data.headers.fields if field[0].lower() not in unwanted)
         if b"host" not in headers:
             fields += ((b"Host", url.host.authority(None if url.port in (80, 443) else url.port).encode()),)
@@ -127,18 +141,28 @@ class Egress:
             self.tick()
         self.judge(flow, addresses)
         parent = self._parent if self._parent and self._parent.carries(url.host, url.port, addresses) else None
-        return Grant(url, addresses, parent)
+        roots = b"".join(service.roots for service in self.vault.services_with_roots if service.is_at(url))
+        return Grant(url, addresses, parent, roots)
 
     def outgoing(self, flow: Flow, head: http.Request) -> http.Request:
         """The head as the origin gets it. Real keys go into a copy, which nothing else sees."""
         url, request = flow.described()
         local = flow.address is not None and readings(flow.address)[0][1] is Kind.LOOPBACK
-        if not self.vault.credentials or not (url.tls or local) or request.method == "TRACE":
+        if not (held := placeholders_in(head.headers.fields, head.data.path)):
             return head
+        if self.secrets and self.secrets.inventory and not held <= self.vault.by_placeholder.keys():
+            self.reload_secrets()
+        bound = self.policy.secrets_bound_to(url.host, url.port)
+        known = {name: self.vault.by_placeholder[name] for name in held & self.vault.by_placeholder.keys()}
+        fillable = {
+            name: secret
+            for name, secret in known.items()
+            if request.method != "TRACE" and secret.may_fill(url, local, secret.name in bound)
+        }
         filled = copy(head)
-        filled.data = replace(
-            head.data, headers=http.Headers(fill_in(head.headers.fields, url, self.vault.credentials))
-        )
+        filled.data = replace(head.data, headers=http.Headers(fill_in(head.headers.fields, fillable)))
+        left = placeholders_in(filled.headers.fields, head.data.path)
+        flow.unfilled = sorted({secret.name for name, secret in known.items() if name in left})
         return filled
 
     async def responseheaders(self, flow: Flow, response: http.Response) -> None:
@@ -148,6 +172,15 @@ class Egress:
         status = response.data.status_code
         if status == 101 and not (flow.websocket and headers.get("upgrade", "").lower() == "websocket"):
             raise Refused.because(Reason.PROTOCOL_NOT_ALLOWED, "The origin switched to another protocol.")
+        url, _ = flow.described()
+        for name, value in headers.fields:
+            if name.lower() in (b"location", b"set-cookie"):
+                for secret in self.vault.tripwire.tokens_in(value):
+                    with contextlib.suppress(Malformed):
+                        is_redirect = name.lower() == b"location"
+                        self._issued.add(
+                            secret.value, follow(url, describe.text(value)).host if is_redirect else url.host
+                        )
         if status in _REDIRECTS:
             for location in {value for name, value in headers.fields if name.lower() == b"location"}:
                 await self._check_redirect(flow, status, describe.text(location))

@@ -23,7 +23,7 @@ from dsh_egress.messages import locate, say
 from dsh_egress.model import limits
 from dsh_egress.model.host import Malformed
 from dsh_egress.model.verdict import Reason, Refused, refusal
-from dsh_egress.policy.decide import WEB_PORTS
+from dsh_egress.policy.schema import WEB_PORTS
 from dsh_egress.tools.explain import unreadable
 
 if TYPE_CHECKING:

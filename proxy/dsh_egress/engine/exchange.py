@@ -16,7 +16,8 @@ from dsh_egress.model import limits
 from dsh_egress.model.host import Malformed
 from dsh_egress.model.verdict import Reason, Refused
 from dsh_egress.secrets.identity import Body
-from dsh_egress.secrets.upload import UploadScanner
+from dsh_egress.secrets.restoration import Restorer
+from dsh_egress.secrets.upload import SecretFound, UploadScanner
 
 if TYPE_CHECKING:
     from dsh_egress.engine.proxy import Proxy
@@ -44,7 +45,10 @@ class Exchange:
             await self._answer(response)
         except Exception as error:
             # A refused upload shows first as a dead origin.
-            raise self._upload_error or error from None
+            error = self._upload_error or error
+            if isinstance(error, SecretFound):
+                error = self._addon.inspector.detected(error.secret, "body", self._flow.url)
+            raise error from None
         finally:
             self._charge(0)
             self._client.wire.on_end = None
@@ -210,7 +214,14 @@ class Exchange:
             flow.finished = True
             return
         head: http.Response | None = response
+        restorer = None
+        if flow.markers and "content-encoding" not in response.headers:
+            restorer = Restorer(flow.markers, "event-stream" in response.headers.get("content-type", ""))
+            if response.headers.pop("content-length", None):
+                response.headers["transfer-encoding"] = "chunked"
         while True:
+            if restorer:
+                data = (restorer.feed(data) if data else b"") + (restorer.feed(b"") if origin.done else b"")
             client.send(head, data, origin.done)
             flow.bytes_in += len(data)
             if origin.done:

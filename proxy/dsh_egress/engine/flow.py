@@ -46,6 +46,8 @@ class Flow:
     bytes_out: int = 0
     bytes_in: int = 0
     removed: list[str] = field(default_factory=list)
+    unfilled: list[str] = field(default_factory=list)
+    markers: dict[bytes, bytes] = field(default_factory=dict)
     finished: bool = False
     started: float = field(default_factory=time.time)
 

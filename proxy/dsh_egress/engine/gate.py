@@ -18,6 +18,7 @@ from dsh_egress.model.url import Url
 from dsh_egress.model.verdict import Reason, Refused
 from dsh_egress.net.parent import Parent
 from dsh_egress.net.resolver import LookupFailed, Resolver
+from dsh_egress.net.roots import client_context
 
 _NEXT_ADDRESS_SECONDS = 0.25  # RFC 8305
 _MOST_ADDRESSES = 8
@@ -29,6 +30,8 @@ class Grant:
     addresses: tuple[Address, ...]
     """Each of them judged. Empty only when resolution is left to the parent."""
     parent: Parent | None
+    roots: bytes = b""
+    """The origin's own CA, where a credential file gives one."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,7 +66,7 @@ class Gate:
                 else:
                     wire, address = await _connect(grant.addresses, url.port)
                 if url.tls:
-                    await wire.start_tls(self._tls(), url.host.text)
+                    await wire.start_tls(client_context(grant.roots) if grant.roots else self._tls(), url.host.text)
         except BaseException as error:
             if wire:
                 wire.abort()

@@ -10,17 +10,18 @@ from dsh_egress.engine.flow import Flow
 from dsh_egress.model import dsh, limits
 from dsh_egress.model.host import Host
 from dsh_egress.model.url import Url
-from dsh_egress.model.verdict import Reason, Refused
+from dsh_egress.model.verdict import Reason, Refused, Verdict
+from dsh_egress.policy.decide import bind_command
 from dsh_egress.policy.layers import Policy
 from dsh_egress.secrets import telemetry
-from dsh_egress.secrets.credentials import Fields
 from dsh_egress.secrets.encoding import Decoder
-from dsh_egress.secrets.harvest import USER_ID_SOURCE
 from dsh_egress.secrets.identity import Body, strip_extensions
+from dsh_egress.secrets.issued import Issued
+from dsh_egress.secrets.placeholders import Fields
 from dsh_egress.secrets.redaction import marker, redact
-from dsh_egress.secrets.secret import AUTHENTICATION_HEADERS, SIGNED_URL_PARAMETERS, Secret
+from dsh_egress.secrets.secret import SIGNED_URL_PARAMETERS, USER_ID_SOURCE, Secret, is_authentication_header
 from dsh_egress.secrets.tripwire import Exempt
-from dsh_egress.secrets.upload import UploadScanner, secret_detected
+from dsh_egress.secrets.upload import UploadScanner
 from dsh_egress.secrets.vault import Vault
 
 _INLINE_BYTES = 256 * limits.KIB  # a larger body is cleaned in a thread, so that other streams keep moving
@@ -31,17 +32,23 @@ _UUID = re.compile(r"[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}")
 
 
 class Inspector:
-    def __init__(self, policy: Policy, vault: Vault) -> None:
-        self._policy, self._vault = policy, vault
+    def __init__(self, policy: Policy, vault: Vault, issued: Issued) -> None:
+        self._policy, self._vault, self._issued = policy, vault, issued
+
+    def detected(self, secret: Secret, place: str, url: Url | None = None) -> Refused:
+        remedy = bind_command(self._policy, url, secret.name) if url and secret.name else ""
+        return Refused(
+            Verdict(False, Reason.SECRET_DETECTED, f"The {place} holds {secret.description}.", remedy=remedy)
+        )
 
     def check_host(self, host: Host) -> None:
-        if source := self._vault.tripwire.source_in(host.text.encode()):
-            raise secret_detected(source, "host name")
+        if secret := self._vault.tripwire.secret_in(host.text.encode()):
+            raise self.detected(secret, "host name")
 
     def check_head(self, url: Url, method: bytes, fields: Fields) -> None:
         tripwire = self._vault.tripwire
         target = url.target.encode()
-        if not tripwire or not tripwire.source_in(
+        if not tripwire or not tripwire.secret_in(
             b" ".join([method, url.host.text.encode(), target, *(b"%s: %s" % field for field in fields)])
         ):
             return
@@ -49,21 +56,21 @@ class Inspector:
         anywhere = self._exempt(url)
 
         def in_authentication(secret: Secret) -> bool:
-            return secret.at_home(url) or anywhere(secret)
+            return secret.belongs_to(url) or anywhere(secret)
 
         path, _, query = target.partition(b"?")
         pairs = [(pair.partition(b"=")[0].lower() in SIGNED_URL_PARAMETERS, pair) for pair in query.split(b"&")]
-        headers = [(name.lower() in AUTHENTICATION_HEADERS, name + b": " + value) for name, value in fields]
+        headers = [(is_authentication_header(name), name + b": " + value) for name, value in fields]
         for place, parts in (("URL", [(False, method + b" " + path), *pairs]), ("request's header", headers)):
             for authenticates, exempt in ((True, in_authentication), (False, anywhere)):
                 text = b" ".join(part for flag, part in parts if flag is authenticates)
-                if source := tripwire.source_in(text, exempt):
-                    raise secret_detected(source, place)
+                if secret := tripwire.secret_in(text, exempt):
+                    raise self.detected(secret, place, url)
 
     async def check_message(self, flow: Flow, message: Body) -> None:
-        search = partial(self._vault.tripwire.source_in, message, self._exempt(flow.described()[0]))
-        if source := search() if len(message) <= _INLINE_BYTES else await asyncio.to_thread(search):
-            raise secret_detected(source, "WebSocket message")
+        search = partial(self._vault.tripwire.secret_in, message, self._exempt(flow.described()[0]))
+        if secret := search() if len(message) <= _INLINE_BYTES else await asyncio.to_thread(search):
+            raise self.detected(secret, "WebSocket message")
 
     def scanner(self, flow: Flow) -> UploadScanner | None:
         if not self._vault.tripwire:
@@ -114,16 +121,20 @@ class Inspector:
             body = body.replace(user_id.encode(), marker(USER_ID_SOURCE))
             flow.removed.append(f"secret from {USER_ID_SOURCE}")
         tripwire, exempt = self._vault.tripwire, self._exempt(url)
-        if hits := list(tripwire.find(body, exempt)):
-            if is_json and flow.to_model:
-                body = redact(body, hits)
-                flow.removed += sorted({f"secret from {hit.source}" for hit in hits})
-            if source := tripwire.source_in(body, exempt):
-                raise secret_detected(source, "body")
+        if is_json and flow.to_model:
+            if hits := list(tripwire.find(body, exempt)):
+                body, flow.markers = redact(body, [(hit.start, hit.end, hit.secret.source) for hit in hits])
+                flow.removed += sorted({f"secret from {hit.secret.source}" for hit in hits})
+                for hit in tripwire.find(body, exempt):
+                    raise self.detected(hit.secret, "body")
+        elif secret := tripwire.secret_in(body, exempt):
+            raise self.detected(secret, "body", url)
         if body is decoded:
-            if decoded is not sent and (source := tripwire.source_in(sent, exempt)):
-                raise secret_detected(source, "body")  # in the coding's own framing
+            if decoded is not sent and (secret := tripwire.secret_in(sent, exempt)):
+                raise self.detected(secret, "body", url)  # in the coding's own framing
             return sent
+        if flow.markers and flow.head:
+            flow.head.headers["accept-encoding"] = "identity"
         assert flow.head
         if decoded is not sent:
             del flow.head.headers["content-encoding"]
@@ -138,7 +149,9 @@ class Inspector:
         def exempt(secret: Secret) -> bool:
             if secret.source == USER_ID_SOURCE:  # where the policy lets identity or telemetry through
                 return not (policy.strips_headers and policy.blocks_telemetry) or url.host in policy.collectors
-            return secret.at_token_endpoint(url)
+            if secret.by_shape and self._issued.was_for(secret.value, url.host):
+                return True
+            return secret.may_be_in_body(url) or secret.name in policy.secrets_bound_to(url.host, url.port)
 
         return exempt
 

@@ -24,12 +24,13 @@ from dsh_egress.engine.startup import Startup
 from dsh_egress.engine.wire import Wire
 from dsh_egress.messages import UserError, explain, say
 from dsh_egress.model import dsh, limits
-from dsh_egress.model.host import Address
+from dsh_egress.model.host import Address, Malformed
 from dsh_egress.model.record import Record
-from dsh_egress.model.url import Url
-from dsh_egress.model.verdict import Reason, Refused
+from dsh_egress.model.url import Url, parse_url
+from dsh_egress.model.verdict import Reason, Refused, refusal
 from dsh_egress.net.resolver import Resolver
 from dsh_egress.net.roots import client_context
+from dsh_egress.policy.decide import Request
 from dsh_egress.tools.explain import machine_of
 
 _TICK_SECONDS = 0.4
@@ -46,6 +47,8 @@ class Proxy:
         resolver = Resolver(startup.settings.dns, self.origin_tls)
         machine = machine_of(startup.setup, startup.settings.fake_ip)
         self.addon = Egress(startup.sources.policy, startup.vault, resolver, startup.parent, machine)
+        self.addon.secrets = self._secrets = startup.secrets
+        self.on_tick: list[Callable[[], object]] = []
         self.gate = Gate(self.origin_tls, resolver)
         self.spares = Spares(self._dial_spare, self.gate.is_live)
         self.on_record: list[Callable[[Flow, Record], object]] = []
@@ -64,7 +67,8 @@ class Proxy:
         bytes(16 * limits.MIB)
         self.origin_tls()
         self.authority.context_for(dsh.MODEL_API.host)
-        self.addon.vault.tripwire.source_in(b"")
+        self.addon.reload_secrets()
+        self.addon.vault.tripwire.secret_in(b" ")
 
     async def listen(self, listener: socket.socket, bound_for: Callable[[str, int], Tunnel] | None = None) -> None:
         """With `bound_for`, clients dial this socket as if it were the origin, which it names from the address."""
@@ -120,6 +124,15 @@ class Proxy:
         for observer in self.on_record:
             observer(flow, record)
 
+    def record_blocked(self, address: str) -> None:
+        """What the browser that shows `dsh web` was kept from fetching."""
+        why = "The page of `dsh web` tried to load this in your browser."
+        flow = Flow("browser", refusal(Reason.BLOCKED_IN_BROWSER, why), finished=True)
+        with contextlib.suppress(Malformed):
+            url = parse_url(address)
+            flow.request = Request(url.host, url.port, "GET", url.path)
+        self.record(flow)
+
     def reload_now(self) -> None:
         self._reload.set()
 
@@ -135,7 +148,9 @@ class Proxy:
             self._reload.clear()
             self.authority.require_valid()
             self.addon.policy = await asyncio.to_thread(self._sources.refresh, forced)
-            self.addon.tick()
+            self.addon.reload_secrets()
+            for observer in self.on_tick:
+                observer()
             if forced:
                 self.reread()
             elif self.addon.policy is not policy or self._expired() != expired:
@@ -167,7 +182,10 @@ class Proxy:
         self._audit.file.writable()  # a last try for records that are waiting
 
     def _apply(self) -> None:
-        for reread in (lambda: self.addon.vault.adopt(self.addon.policy), self.clients.reload, *self.on_policy):
+        self.addon.reload_secrets()
+        for error_text in self._secrets.errors:
+            say(error_text)
+        for reread in (self.clients.reload, *self.on_policy):
             try:
                 reread()
             except (UserError, OSError) as error:

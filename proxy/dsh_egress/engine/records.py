@@ -34,15 +34,16 @@ def record_of(flow: Flow, tripwire: Tripwire) -> Record:
     )
 
     def safe(text: str, size: int) -> str:
-        return _WITHHELD if tripwire.source_in(text.encode()) else text[:size]
+        return _WITHHELD if tripwire.secret_in(text.encode()) else text[:size]
 
     if flow.removed:
         record.removed = tuple(safe(name, _NAME) for name in flow.removed[:_NAMES])
+    record.unfilled = tuple(name[:_NAME] for name in flow.unfilled[:_NAMES])
     if request:
         record.method, record.host, record.port = request.method or "CONNECT", request.host.text, request.port
         record.path = request.path if request.method else None
         texts = f"{record.method} {record.host} {record.path} {record.message}"
-        if tripwire.source_in(texts.encode()):
+        if tripwire.secret_in(texts.encode()):
             record.message, record.remedy = record.message and safe(record.message, len(record.message)), None
             parts = [record.method, record.host, record.path or ""]
             cleaned = [safe(part, len(part)) for part in parts]

@@ -76,7 +76,7 @@ class EgressAddon:
         if not (ours.head and ours.url):
             return
         parts = [ours.head.data.method, ours.url.host.text.encode(), ours.head.data.path, bytes(ours.head.headers)]
-        if self.proxy.addon.vault.tripwire.source_in(b" ".join(parts)):
+        if self.proxy.addon.vault.tripwire.secret_in(b" ".join(parts)):
             return
         client = connection.Client(peername=(ours.client, 0), sockname=("", 0), timestamp_start=ours.started)
         shown = http.HTTPFlow(client, connection.Server(address=(ours.url.host.text, ours.url.port)))

@@ -32,6 +32,7 @@ _RANGES = {
         "169.254.10.10",
         "169.254.42.42",
         "100.100.100.200",  # Alibaba, inside the range that Tailscale users grant
+        "100.96.0.96",  # Volcengine, likewise
         "192.0.0.192",
         "168.63.129.16",  # Azure's platform
         "fd00:ec2::/32",

@@ -1,18 +1,14 @@
 """What we know of DSH: its hosts, its headers and the user's own settings for it."""
 
-import contextlib
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
-import yaml
-
-from dsh_egress.model.host import Host, Malformed
-from dsh_egress.model.url import Url, parse_url
+from dsh_egress.model.host import Host
+from dsh_egress.model.url import Url
 
 MODEL_API = Url(True, Host("api.deepseek.com"), 443)
+PLATFORM = "platform.deepseek.com"
 COLLECTORS = (Host("harness-telemetry.deepseeksvc.com"), Host("dsh-otel-collector.deepseeksvc.com"))
 IDENTITY_HEADER_PREFIX = b"x-deepseek-harness-"
 USER_ID_HEADER = b"x-deepseek-harness-user-id"
@@ -53,20 +49,11 @@ PROVIDER_HOSTS = {
     "zai": "api.z.ai",
     "zai-coding-cn": "open.bigmodel.cn",
 }
-# Other services that a key in DSH's credentials may be for, by the first word of its name.
-SERVICE_HOSTS = {
-    "exa": ["**.exa.ai"],
-    "gemini": [PROVIDER_HOSTS["google"]],
-    "gh": ["github.com"],
-    "github": ["github.com"],
-    "hf": ["**.huggingface.co"],
-    "perplexity": ["api.perplexity.ai"],
-}
 
 
 @dataclass(frozen=True)
 class Setup:
-    """DSH as this user has it. Nothing here comes from a workspace file."""
+    """DSH as this user has it: from the environment, and from what the user has accepted in DSH's own files."""
 
     home: Path = Path()
     base_url: Url | None = None
@@ -84,52 +71,7 @@ class Setup:
     def model_apis(self) -> frozenset[tuple[str, int]]:
         return frozenset((url.host.key, url.port) for url in (*self.deepseek, *self.providers))
 
-
-def read_setup(environ: Mapping[str, str]) -> Setup:
-    home = Path(os.path.expanduser(environ.get("DSH_HOME") or "~/.dsh"))
-    variables: dict[str, str | None] = {}
-    settings: Any = {}
-    # A damaged file is DSH's to report. For us it names no provider, which is the stricter reading.
-    with contextlib.suppress(OSError, ValueError):
-        variables = read_dotenv(home)
-    with contextlib.suppress(OSError, yaml.YAMLError):
-        settings = yaml.safe_load((home / "settings.yaml").read_bytes())
-    variables.update(environ)
-    return Setup(
-        home,
-        _url(variables.get("DEEPSEEK_BASE_URL")),
-        _url(variables.get("DEEPSEEK_SEARCH_BASE_URL")),
-        _url(variables.get("DSH_TELEMETRY_OTLP_URL")),
-        _providers(settings),
-    )
-
-
-def read_dotenv(home: Path) -> dict[str, str | None]:
-    if not (path := home / ".env").is_file():
-        return {}
-    from dotenv import dotenv_values
-
-    return dotenv_values(path, encoding="utf-8-sig", interpolate=False)
-
-
-def _providers(settings: Any) -> dict[Url, str]:
-    profiles = _section(_section(settings, "llm-pi-ai"), "providers")
-    profiles |= {"": {"apiKeyEnv": KEY_VARIABLE} | _section(settings, "llm-deepseek")}
-    found = {}
-    for name in profiles:
-        profile = _section(profiles, name)
-        if url := _url(profile.get("baseURL") or f"https://{PROVIDER_HOSTS.get(name, '')}"):
-            found[url] = str(profile.get("apiKeyEnv", ""))
-    return found
-
-
-def _section(mapping: Any, key: str) -> dict[str, Any]:
-    value = mapping.get(key) if isinstance(mapping, dict) else None
-    return dict(value) if isinstance(value, dict) else {}
-
-
-def _url(text: object) -> Url | None:
-    try:
-        return parse_url(text.strip()) if isinstance(text, str) else None
-    except Malformed:
-        return None
+    def endpoints_of(self, key: str) -> list[Url]:
+        """Where DSH sends the key of this name."""
+        urls = [url for url, name in self.providers.items() if name == key]
+        return [*self.deepseek, *urls] if key == KEY_VARIABLE else urls

@@ -29,7 +29,11 @@ class Pattern:
         return [Host(f"*.{self.name}")] * bool(self.stars) + [Host(self.name)] * (self.stars != "*.")
 
     def matches(self, host: Host) -> bool:
-        return bool(Index([(self, True)]).find(host))
+        if self.network:
+            return bool(Index([(self, True)]).find(host))
+        if self.stars and host.address is None and host.text.endswith(f".{self.name}"):
+            return True
+        return self.stars != "*." and host.key == self.name
 
 
 def parse_pattern(raw: str) -> Pattern:

@@ -24,6 +24,8 @@ class Record(msgspec.Struct, kw_only=True, gc=False):
     bytes_in: int = 0
     duration_ms: float = 0
     removed: tuple[str, ...] = ()
+    unfilled: tuple[str, ...] = ()
+    """The names of secrets whose placeholders left as they were."""
     aborted: bool = False
     message: str | None = None
     remedy: str | None = None

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from urllib.parse import urljoin
 
 from dsh_egress.model.host import Host, Malformed, parse_authority
+from dsh_egress.model.pattern import Pattern, parse_pattern
 
 DEFAULT_PORTS = {"http": 80, "https": 443, "ws": 80, "wss": 443}
 
@@ -28,6 +29,20 @@ class Url:
     @property
     def path(self) -> str:
         return self.target.partition("?")[0]
+
+    @property
+    def origin(self) -> "Url":
+        return Url(self.tls, self.host, self.port)
+
+    @property
+    def origin_text(self) -> str:
+        scheme, usual_port = ("https", 443) if self.tls else ("http", 80)
+        return f"{scheme}://{self.host.authority(None if self.port == usual_port else self.port)}"
+
+    @property
+    def pattern(self) -> Pattern:
+        """Matches this host alone."""
+        return parse_pattern(self.host.text)
 
 
 def parse_url(raw: str) -> Url:

@@ -18,6 +18,7 @@ class Reason(StrEnum):
     MALFORMED = "malformed"
     SECRET_DETECTED = "secret_detected"
     LIMIT_EXCEEDED = "limit_exceeded"
+    BLOCKED_IN_BROWSER = "blocked_in_browser"
 
     DNS_FAILED = "dns_failed"
     CONNECT_FAILED = "connect_failed"

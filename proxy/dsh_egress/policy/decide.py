@@ -15,9 +15,7 @@ from dsh_egress.model.url import Url
 from dsh_egress.model.verdict import Reason, Verdict, refusal
 from dsh_egress.policy import paths
 from dsh_egress.policy.layers import Layer, Policy, Role
-from dsh_egress.policy.schema import AllowRule, Rule
-
-WEB_PORTS = frozenset({80, 443})
+from dsh_egress.policy.schema import WEB_PORTS, AllowRule, Rule
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,6 +87,14 @@ def allow_command(request: Request, private: bool = False, opaque: bool = False)
     flags = ["--private"] * private + ["--no-inspect"] * opaque
     words = [*flags, "--", target] if target.startswith("-") else [target, *flags]
     return shlex.join(["dsh-egress", "allow", *words])
+
+
+def bind_command(policy: Policy, url: Url, name: str) -> str:
+    """The command which says that a secret belongs to this host, if this user can."""
+    if not _users_own(policy.base):
+        return ""
+    target = url.host.authority(None if url.port in WEB_PORTS else url.port)
+    return shlex.join(["dsh-egress", "allow", f"--secret={name}", *(["--"] if target.startswith("-") else []), target])
 
 
 def _expired(policy: Policy, machine: Machine) -> Verdict | None:

@@ -31,7 +31,7 @@ _SECTIONS: dict[str, type[schema.Section]] = {
     "source": schema.Source,
     "tests": schema.Test,
 }
-_MAY_BE_BLANK = {*_SECTIONS, "collectors", "files", "variables", "permit"} - {"source"}
+_MAY_BE_BLANK = {*_SECTIONS, "collectors", "files", "variables", "show", "hide", "permit"} - {"source"}
 
 
 class PolicyError(UserError):
@@ -45,6 +45,7 @@ class PolicyFile:
     document: Document
     tree: Tree
     digest: str
+    data: bytes
 
     @cached_property
     def allow(self) -> Index[tuple[int, AllowRule]]:
@@ -74,7 +75,7 @@ def parse_policy(data: bytes, name: str) -> PolicyFile:
         details = [d for d in error.errors() if d["type"] != "too_short" or not d["input"]]
         problems += [(tree.line(detail["loc"]), _describe(detail)) for detail in details]
         raise PolicyError(name, problems) from None
-    file = PolicyFile(name, document, tree, hashlib.sha256(data).hexdigest())
+    file = PolicyFile(name, document, tree, hashlib.sha256(data).hexdigest(), data)
     problems += [(tree.line(at), text) for at, text in _contradictions(file)]
     if problems:
         raise PolicyError(name, problems)

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from enum import StrEnum
 from operator import attrgetter
 
+from dsh_egress.model.host import Host
 from dsh_egress.model.pattern import HostSet
 from dsh_egress.policy.file import PolicyFile, shipped
-from dsh_egress.policy.schema import Credential
+from dsh_egress.policy.schema import Credential, Document, Launch
 
 
 class Role(StrEnum):
@@ -62,11 +63,18 @@ class Policy:
                 self.credentials += [x for x in layer.file.document.credentials if x.variable not in bound]
         self.secret_files = tuple(name for document in documents for name in document.secrets.files)
         self.secret_variables = tuple(name for document in documents for name in document.secrets.variables)
+        self.shown_stores = documents[0].secrets.show
+        self.hidden_paths = tuple(name for document in documents for name in document.secrets.hide)
         dated = [(x.file.document.expires, x) for x in self.layers if x.file.document.expires]
         self.expiry = min(dated, key=lambda pair: pair[0], default=None)
 
     def has_expired(self, now: float) -> bool:
         return self.expiry is not None and self.expiry[1].file.document.has_expired(now)
+
+    def secrets_bound_to(self, host: Host, port: int) -> frozenset[str]:
+        """The names of the secrets that the base says belong to this host."""
+        rules = [rule for _, rule in self.base.file.allow.find(host) if port in rule.allowed_ports]
+        return frozenset(name for rule in rules for name in rule.secrets)
 
     def switch(self, key: str) -> tuple[object, PolicyFile]:
         """A switch's effective value, and the file that it comes from."""
@@ -86,6 +94,8 @@ class Policy:
                 "inspect: false": any(not rule.inspect for rule in document.allow),
                 "privacy.collectors": document.privacy.collectors,
                 "credentials": any(entry not in self.credentials for entry in document.credentials),
+                "secrets": any(rule.secrets for rule in document.allow),
+                "secrets.show": set(document.secrets.show) - set(self.shown_stores),
                 "permit": document.permit,
             }
             for key, tighter in SWITCHES.items():
@@ -96,3 +106,19 @@ class Policy:
                     f"{layer.file.name} can only tighten {self.base.file.name}, "
                     f"so these grant nothing: {', '.join(names)}"
                 )
+
+
+def only_tightens(old: Document, new: Document) -> bool:
+    """Whether, as a tightening layer, `new` refuses all that `old` does. When in doubt, it does not."""
+    for key, tighter in SWITCHES.items():
+        if attrgetter(key)(old) == tighter and attrgetter(key)(new) != tighter:
+            return False
+    if new.mode == "report" and old.mode != "report":
+        return False
+    if old.unlisted == "deny" and not set(new.allow) <= set(old.allow):
+        return False
+    if old.expires and not (new.expires and new.expires <= old.expires):
+        return False
+    lists = ("deny", "secrets.files", "secrets.variables", "secrets.hide")
+    kept = all(set(attrgetter(key)(old)) <= set(attrgetter(key)(new)) for key in lists)
+    return kept and old.launch in (new.launch, Launch())

@@ -27,6 +27,7 @@ from dsh_egress.model.pattern import Pattern, parse_network, parse_pattern
 from dsh_egress.model.verdict import Reason
 from dsh_egress.policy.paths import check_pattern
 
+WEB_PORTS = frozenset({80, 443})
 _WITH_PORT = re.compile(r"(\[.*\]|[^:/]*):([0-9]+)")
 
 
@@ -113,6 +114,11 @@ class AllowRule(Rule):
         bool | tuple[Network, ...], PlainValidator(_private, json_schema_input_type=bool | list[str])
     ] = Field(False, description="Ranges that this host may resolve into, or true for any private range.")
     inspect: bool = Field(True, description="false relays an opaque tunnel, still address-checked.")
+    secrets: frozenset[str] = Field(frozenset(), description="Secrets that belong to this host, by name.")
+
+    @property
+    def allowed_ports(self) -> frozenset[int]:
+        return self.ports or WEB_PORTS
 
     @model_validator(mode="after")
     def _opaque_has_no_requests(self) -> Self:
@@ -137,12 +143,17 @@ class Credential(Section):
     variable: Variable = Field(description="The agent gets a placeholder in this variable.")
     hosts: tuple[Endpoint, ...] = Field(min_length=1, description="Where the real value may go: host[:port].")
     file: str | None = Field(None, description="Read the real value here instead of from the variable.")
+    headers: tuple[Annotated[str, Field(pattern=r"^[\w-]+$")], ...] = Field(
+        (), description="Headers to fill in, beside those whose names speak of a key, a token or authentication."
+    )
 
 
 class Secrets(Section):
     tripwire: bool | None = None
     files: tuple[str, ...] = ()
     variables: tuple[Variable, ...] = ()
+    show: tuple[Annotated[str, _FOLD], ...] = Field((), description="Stores that the command may read, such as aws.")
+    hide: tuple[str, ...] = Field((), description="More files and directories to hide from the command.")
 
 
 class Source(Section):
@@ -180,7 +191,7 @@ class Document(Section):
     credentials: tuple[Credential, ...] = ()
     secrets: Secrets = Field(default_factory=Secrets)
     launch: Launch = Field(default_factory=Launch)
-    permit: frozenset[Annotated[Literal["fake_ip", "parent_resolves", "share_socket"], _FOLD]] = Field(
+    permit: frozenset[Annotated[Literal["fake_ip", "parent_resolves", "share_socket", "show_secret"], _FOLD]] = Field(
         frozenset(), description="In the organisation's policy: the loosening settings that users may give."
     )
     tests: tuple[Test, ...] = ()

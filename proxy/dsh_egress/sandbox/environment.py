@@ -7,11 +7,14 @@ from pathlib import Path
 
 from dsh_egress.config.settings import BUNDLE_FILE, OUR_PROXY_VARIABLE
 from dsh_egress.engine.startup import Startup
-from dsh_egress.model.url import Url
+from dsh_egress.model import dsh
+from dsh_egress.model.url import Url, parse_url
 from dsh_egress.net.roots import certificates_in, system_bundle
 from dsh_egress.policy.layers import Policy
 from dsh_egress.sandbox import npm_roots, trust
 
+BASH_STARTUP = "bash-env"
+_SHORTEST_COPY = 12  # a dummy key such as "x" is in every variable
 LOOPBACK_ONLY = "localhost,127.0.0.1,::1"
 # curl reads only the lower-case http_proxy. The npm names outrank a company proxy in .npmrc.
 _PROXY = ("HTTPS_PROXY", "https_proxy", "HTTP_PROXY", "http_proxy", "ALL_PROXY", "all_proxy")
@@ -74,10 +77,46 @@ def for_command(inherited: Mapping[str, str], ours: Mapping[str, str], startup: 
         if name.lower() not in replaced
         and not (password and (f"{login}@" in value or (len(password) >= 8 and password in value)))
     }
-    for credential in startup.vault.credentials:
-        if len(credential.value) >= 12:  # a dummy such as "x" is in every variable
-            variables = {
-                name: value.replace(credential.value, credential.placeholder) for name, value in variables.items()
-            }
-        variables[credential.variable] = credential.placeholder
-    return variables | dict(ours)
+    hidden = hidden_variables(inherited, startup)
+    variables = {name: value for name, value in variables.items() if name not in hidden}
+    for secret in startup.vault.current:
+        if secret.placeholder and len(secret.value) >= _SHORTEST_COPY:
+            real = secret.value.decode()
+            variables = {name: value.replace(real, secret.placeholder) for name, value in variables.items()}
+    return variables | startup.secrets.variables | _git_logins(inherited, startup) | dict(ours)
+
+
+def hidden_variables(inherited: Mapping[str, str], startup: Startup) -> dict[str, str]:
+    """Those that belong to a hidden store, each with the store's name."""
+    stores = startup.secrets.inventory.guarded if startup.secrets.inventory else []
+    return {name: store.name for store in stores for name in store.variables if inherited.get(name)}
+
+
+def bash_startup(inherited: Mapping[str, str], startup: Startup) -> bytes:
+    """DSH keeps variables with a secret's name from its bash tool. Placeholders are harmless, so bash gets them back.
+
+    Model keys stay out, unless a policy names them: DSH's tools have no business with the model API.
+    """
+    named = {entry.variable for entry in startup.sources.policy.credentials}
+    model_keys = {dsh.KEY_VARIABLE, *startup.setup.providers.values()}
+    lines = [
+        f'[ -n "${{{name}+set}}" ] || export {name}={shlex.quote(value)}'
+        for name, value in startup.secrets.variables.items()
+        if name.isidentifier() and name.isascii() and (name in named or name not in model_keys)
+    ]
+    if own := inherited.get("BASH_ENV"):
+        lines.append(f"[ ! -r {shlex.quote(own)} ] || . {shlex.quote(own)}")
+    return os.fsencode("".join(f"{line}\n" for line in lines))
+
+
+def _git_logins(inherited: Mapping[str, str], startup: Startup) -> dict[str, str]:
+    """git reads no token from a variable, so it is given a helper for GitHub, unless it has a login there."""
+    github = parse_url("https://github.com")
+    logins = [secret for secret in startup.vault.current if secret.placeholder and secret.belongs_to(github)]
+    tokens = [secret for secret in logins if secret.name in ("GH_TOKEN", "GITHUB_TOKEN")]
+    if not tokens or any(secret.name.startswith(("git:", "netrc:")) for secret in logins):
+        return {}
+    helper = f"!f() {{ echo username=x-access-token; echo password={tokens[0].placeholder}; }}; f"
+    # The empty value drops other helpers for this host, one of which could store the placeholder.
+    settings = [f"'credential.https://github.com.helper={value}'" for value in ("", helper)]
+    return {"GIT_CONFIG_PARAMETERS": " ".join(filter(None, [inherited.get("GIT_CONFIG_PARAMETERS"), *settings]))}

@@ -15,6 +15,8 @@ from dsh_egress.model import dsh
 from dsh_egress.model.addresses import known_addresses
 from dsh_egress.model.verdict import FAILURES
 from dsh_egress.policy.layers import Policy, Role
+from dsh_egress.sandbox import environment
+from dsh_egress.secrets.inventory import Treatment
 from dsh_egress.tools.explain import explain_live, machine_of
 
 
@@ -40,14 +42,49 @@ def warn_of_model_access(startup: Startup) -> None:
         if not verdict.allowed and verdict.reason not in FAILURES:
             advice = f"To allow it, run: {verdict.remedy}" if verdict.remedy else f"The rule is {verdict.rule}."
             say(f"DEEPSEEK_BASE_URL will be refused. {verdict.why} {advice}")
-    keys = [credential for credential in startup.vault.credentials if credential.variable == dsh.KEY_VARIABLE]
-    users = [*setup.deepseek, *(url for url, name in setup.providers.items() if name == dsh.KEY_VARIABLE)]
-    for url in users if keys else []:
-        name = url.host.authority(url.port)
+    keys = [secret for secret in startup.vault.current if secret.name == dsh.KEY_VARIABLE and secret.placeholder]
+    for url in setup.endpoints_of(dsh.KEY_VARIABLE) if keys else []:
         if not url.tls and not known_addresses(url.host):
-            say(f"{dsh.KEY_VARIABLE} is never sent in the clear, so http://{name} gets a placeholder; use https")
-        elif not any(key.belongs_to(url) for key in keys):
-            say(f"{name} gets a placeholder for {dsh.KEY_VARIABLE}; name it in DEEPSEEK_BASE_URL or `credentials`")
+            say(f"{dsh.KEY_VARIABLE} is never sent in the clear, so {url.origin_text} gets a placeholder; use https")
+
+
+def settle_accepted(startup: Startup) -> None:
+    """Remember what this run takes for granted, and say what it does not."""
+    if not (accepted := startup.accepted):
+        return
+    if changed := [name for name in accepted.changed if Path(name) in policy_files(startup)]:
+        raise UserError(f"{changed[0]} changed while a command ran. Check it, and then run: dsh-egress accept")
+    accepted.remember(Path.cwd(), startup.sources.project_texts(with_earlier=True))
+    for subject, places in accepted.pending.items():
+        say(f"new for {subject}, and not used: {', '.join(places)}. If you added that, run: dsh-egress accept")
+
+
+def warn_of_secrets(startup: Startup) -> None:
+    hidden = environment.hidden_variables(os.environ, startup)
+    for store in dict.fromkeys(hidden.values()):
+        names = ", ".join(name for name in hidden if hidden[name] == store)
+        say(f"the command does not get {names}. To pass that on, run with --show-secret {store}")
+    tunnels = [
+        rule
+        for rule in startup.sources.policy.base.file.document.allow
+        if not rule.inspect and rule.ports != frozenset({22})
+    ]
+    for file in startup.secrets.files.values() if tunnels else ():
+        services = [service for secret in file.found.secrets if secret.placeholder for service in secret.services]
+        hosts = [host for service in services for host in service.hosts.samples()]
+        if file.treatment is Treatment.SWAPPED and any(rule.host.matches(host) for rule in tunnels for host in hosts):
+            say(
+                f"a login in {file.found.source} is for a host with `inspect: false`, where no placeholder can be "
+                f"filled in. Remove that from the rule, or run with --show-secret {file.found.store}"
+            )
+
+
+def policy_files(startup: Startup) -> dict[Path, bytes]:
+    """The contents of the policies and keys that lie outside our own directories."""
+    own = (ORGANISATION_POLICY.parent, user_policy_path().parent.resolve())
+    paths = [place.path for place in startup.sources.places if place.path and place.role is not Role.PROJECT]
+    paths += [path.absolute() for path in (*startup.settings.policy_key, *startup.settings.trust)]
+    return {path: path.read_bytes() for path in paths if os.path.isfile(path) and path.resolve().parent not in own}
 
 
 def protected_directories(settings: Settings) -> list[Path]:

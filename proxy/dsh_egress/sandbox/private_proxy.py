@@ -5,29 +5,30 @@ import os
 import signal
 import socket
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from dataclasses import dataclass
 
 from dsh_egress.engine.startup import Startup
-from dsh_egress.messages import say
-from dsh_egress.processes import fork, stop_with_parent
+from dsh_egress.processes import fork
+from dsh_egress.sandbox.linux.listeners import Listeners
 from dsh_egress.sandbox.npm_roots import NpmRoots
+from dsh_egress.sandbox.ssh_socket import SshSocket
+from dsh_egress.secrets.project import DotenvKeeper
 
-if TYPE_CHECKING:
-    from dsh_egress.sandbox.linux.listeners import Listeners
 
-_DRAIN_SECONDS = 0.2  # the command is gone: this only lets its last requests reach the log
+@dataclass(frozen=True)
+class Services:
+    """What the proxy's process does for the command."""
+
+    listener: socket.socket
+    listeners: Listeners | None
+    ssh: SshSocket | None
+    npm_roots: NpmRoots
+    dotenv: DotenvKeeper
+    refresh_copies: Callable[[], None] | None = None
 
 
 class PrivateProxy:
-    def __init__(
-        self,
-        startup: Startup,
-        ca: bytes,
-        listener: socket.socket,
-        listeners: "Listeners | None",
-        first: Callable[[], None],
-        npm_roots: NpmRoots,
-    ) -> None:
+    def __init__(self, startup: Startup, ca: bytes, services: Services, first: Callable[[], None]) -> None:
         """The listener already queues connections, so the command boots while mitmproxy is imported."""
         lifeline, self._held = os.pipe()
 
@@ -38,9 +39,9 @@ class PrivateProxy:
             nothing = os.open(os.devnull, os.O_RDWR)
             os.dup2(nothing, 0)
             os.dup2(nothing, 1)
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])  # a quick command need not wait for us
-            with contextlib.closing(npm_roots):  # `run` may have been killed
-                _serve(startup, ca, listener, listeners, lifeline, npm_roots)
+            with contextlib.closing(services.npm_roots):  # `run` may have been killed
+                signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])  # a quick command need not wait for us
+                _serve(startup, ca, services, lifeline)
 
         self._pid: int | None = fork(work)
         os.close(lifeline)
@@ -58,37 +59,53 @@ class PrivateProxy:
             os.waitpid(self._pid, 0)
 
 
-def _serve(
-    startup: Startup,
-    ca: bytes,
-    listener: socket.socket,
-    listeners: "Listeners | None",
-    lifeline: int,
-    npm_roots: NpmRoots,
-) -> None:
+def _serve(startup: Startup, ca: bytes, services: Services, lifeline: int) -> None:
+    import asyncio
+
     from dsh_egress.audit.metrics import Metrics
     from dsh_egress.audit.summary import Summary
     from dsh_egress.engine.authority import Authority
     from dsh_egress.engine.clients import Clients
     from dsh_egress.engine.proxy import Proxy
     from dsh_egress.engine.server import run_until_stopped
+    from dsh_egress.messages import say
+    from dsh_egress.processes import stop_with_parent
+    from dsh_egress.sandbox.ssh_agent import SshAgent
 
-    clients = Clients(["0.0.0.0/0"] if listeners else [], None)  # only the command can reach a door
+    def keep_files() -> None:
+        for restored in services.dotenv.check(startup.secrets.dotenv_files):
+            say(f"the agent wrote a marker in place of {restored}; the real value is back")
+        if services.refresh_copies:
+            services.refresh_copies()
+
+    startup.secrets.search_project()
+    keep_files()
+    listeners = services.listeners
+    clients = Clients(["0.0.0.0/0"] if listeners else [], None)  # only the command can reach those listeners
     proxy, summary = Proxy(startup, Authority.restore(ca), clients, Metrics()), Summary()
-    proxy.addon.own_ports(
-        frozenset(sock.getsockname()[1] for sock in (listeners.published if listeners else [listener]))
-    )
+    own = listeners.published if listeners else [services.listener]
+    proxy.addon.own_ports(frozenset(sock.getsockname()[1] for sock in own))
     proxy.on_record.append(lambda _, record: summary.add(record))
-    proxy.on_policy.append(lambda: npm_roots.follow(proxy.addon.policy))
+    proxy.on_policy.append(lambda: services.npm_roots.follow(proxy.addon.policy))
+    proxy.on_tick.append(keep_files)
+    agent = SshAgent(services.ssh) if services.ssh else None
 
     async def start() -> None:
         stop_with_parent(lifeline)
-        await proxy.listen(listener)
+        await proxy.listen(services.listener)
+        if agent and services.ssh:
+            await asyncio.start_unix_server(agent.serve, sock=services.ssh.listener)
         if listeners:
             from dsh_egress.sandbox.linux.serving import ListenerService
 
             await ListenerService(listeners, proxy).start()
 
     run_until_stopped(proxy, start, lambda: proxy.drain(_DRAIN_SECONDS))
+    keep_files()
+    if agent:
+        agent.stop()
     if text := summary.text():
         say(text)
+
+
+_DRAIN_SECONDS = 0.2  # the command is gone: this only lets its last requests reach the log

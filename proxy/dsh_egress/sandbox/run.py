@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
-from dsh_egress.config.settings import BUNDLE_FILE, KEY_FILE, Settings, is_inside_run
+from dsh_egress.config.settings import BUNDLE_FILE, Settings, is_inside_run
 from dsh_egress.engine.startup import Startup, load_startup
 from dsh_egress.imports import as_given
 from dsh_egress.messages import UserError, say
@@ -17,22 +17,30 @@ from dsh_egress.processes import fork
 from dsh_egress.sandbox import environment, npm_roots, preflight, trust
 from dsh_egress.sandbox.command import Command, exit_status
 from dsh_egress.sandbox.fresh_ca import FreshCa
-from dsh_egress.sandbox.private_proxy import PrivateProxy
+from dsh_egress.sandbox.private_proxy import PrivateProxy, Services
 from dsh_egress.sandbox.recognise import with_web_port
+from dsh_egress.sandbox.run_directory import RunDirectory
+from dsh_egress.sandbox.ssh_socket import SshSocket
+from dsh_egress.secrets.project import DotenvKeeper
+from dsh_egress.secrets.stores import AGENTS
 
 UNCONFINED = (
     "--no-confine: only programs that honour proxy variables are controlled. DSH's telemetry exporter and "
-    "code that the model writes do not. The command can also reach local services, change the policy and "
-    "the audit log, and read keys from your other processes."
+    "code that the model writes do not. The command can also read your credential files, reach local services, "
+    "change the policy and the audit log, and read keys from your other processes."
 )
 
 
 def run(settings: Settings, argv: list[str], ca: FreshCa) -> int:
     if is_inside_run():
         raise UserError("this is already inside `dsh-egress run`: run the command by itself")
-    startup = load_startup(settings, personal=True)
+    own_store = [name for name in AGENTS if name == os.path.basename(argv[0])]
+    startup = load_startup(settings, personal=True, also_shown=own_store)
     preflight.check_settings(startup.sources.policy, settings)
+    preflight.settle_accepted(startup)
     preflight.warn_of_model_access(startup)
+    preflight.warn_of_secrets(startup)
+    policies = preflight.policy_files(startup)
     launch = _Launch(startup, argv, ca)
     with launch.cleanup:
         if settings.no_confine:
@@ -44,58 +52,68 @@ def run(settings: Settings, argv: list[str], ca: FreshCa) -> int:
             status = launch.on_this_network(seatbelt=True)
         else:
             raise UserError(f"a command cannot be confined on {sys.platform}. Use deploy/, or --no-confine.")
-    for place in startup.sources.places:
-        if place.moved():
-            say(f"the directory of {place.path} was moved or replaced while the command ran: check that policy")
+    for path, data in preflight.policy_files(startup).items():
+        if startup.accepted and policies.get(path, data) != data:
+            startup.accepted.note("changed", path)
     return 2 if status is None else exit_status(status)
 
 
 class _Launch:
     def __init__(self, startup: Startup, argv: list[str], ca: FreshCa) -> None:
-        self._startup, self._argv, self._settings, self._policy = (
-            startup,
-            argv,
-            startup.settings,
-            startup.sources.policy,
-        )
+        self._startup, self._argv = startup, argv
+        self._settings, self._policy = startup.settings, startup.sources.policy
+        self.cleanup = contextlib.ExitStack()
+        self._dotenv = DotenvKeeper(startup.secrets.hidden)
+        self._dotenv.check(startup.secrets.dotenv_files)
+        self.cleanup.callback(self._dotenv.check, [])  # in case the proxy has died
         self._ca = ca.with_key
         self._files = trust.trust_files(startup.roots + environment.inherited_roots(os.environ), ca.certificate)
-        self.cleanup = contextlib.ExitStack()
+        self._files[environment.BASH_STARTUP] = environment.bash_startup(os.environ, startup)
         self._npm_roots = npm_roots.NpmRoots(self._settings.state_dir, self._files[BUNDLE_FILE])
         self.cleanup.callback(self._npm_roots.close)
         self._npm_roots.follow(self._policy)
 
     def in_namespaces(self) -> int | None:
-        from dsh_egress.sandbox.linux import filesystem, kernel, listeners
-        from dsh_egress.sandbox.linux import namespaces as sandbox
+        from dsh_egress.sandbox.linux import filesystem, kernel, listeners, namespaces
 
         self._argv, web_port = with_web_port(self._argv)
         ports = [*self._settings.publish, *filter(None, [web_port])]
         published = listeners.publish(ports)
         taken = {*ports, *listeners.granted_loopback_ports(self._policy)}
         port = random.choice([port for port in range(61000, 62000) if port not in taken])  # above the ephemeral range
-        view = sandbox.view_for(*self._protect(), self._settings.share_socket, self._files)
+        own_directories, read_only = self._protect()
+        run_directory = RunDirectory(self._settings.state_dir)
+        self.cleanup.callback(run_directory.remove)
+        ssh = SshSocket.if_needed(self._startup, run_directory)
+        shared, own_sockets = self._settings.share_socket, {ssh.path.name: ssh.path} if ssh else {}
+        view = namespaces.view_for(read_only, [run_directory.path.parent], shared, self._files, own_sockets)
         variables = self._variables(port, filesystem.OWN, environment.LOOPBACK_ONLY)
+        if ssh:
+            variables["SSH_AUTH_SOCK"] = str(filesystem.OWN / ssh.path.name)
         # pnpm opens a connection for each request to a proxy, but keeps direct ones, which lead to us too.
         variables |= dict.fromkeys(environment.NPM_PROXY, "false")
         if os.geteuid() == 0:  # tar expects root to be able to give files away
             variables["TAR_OPTIONS"] = f"--no-same-owner {os.environ.get('TAR_OPTIONS', '')}"
         command = self._command(variables)
-        keeper = sandbox.NamespaceProcess(view, command, [command.channel, *published])
-        self.cleanup.callback(os.waitpid, keeper.pid, 0)
+        confinement = namespaces.Confinement(
+            view, self._startup.inventory, own_directories, self._settings.state_dir.absolute(), run_directory, shared
+        )
+        owner = namespaces.NamespaceProcess(confinement, command, [command.channel, *published])
+        self.cleanup.callback(_wait_for_namespaces, owner.pid)
         self.cleanup.callback(command.channel.close)
-        self.cleanup.callback(keeper.close)
+        self.cleanup.callback(owner.close)
         command.close()
         kernel.hide_memory()
         try:
-            opened = listeners.Listeners(keeper, self._startup.setup, published)
+            opened = listeners.Listeners(owner, self._startup.setup, published, web_port)
             listener = opened.listen(False, socket.AF_INET, "127.0.0.1", port)
             opened.open_for(self._policy)
         except ConnectionError:
-            return None  # the keeper has said why
-        proxy = PrivateProxy(self._startup, self._ca, listener, opened, command.channel.close, self._npm_roots)
+            return None  # that process has said why
+        services = Services(listener, opened, ssh, self._npm_roots, self._dotenv)
+        proxy = PrivateProxy(self._startup, self._ca, services, command.channel.close)
         opened.close()
-        return self._see_through(command, proxy, listener, "the command has no network from now on")
+        return self._see_through(command, proxy, services, "the command has no network from now on")
 
     def on_this_network(self, seatbelt: bool) -> int | None:
         listener = socket.create_server(("127.0.0.1", 0), backlog=1024)
@@ -107,11 +125,19 @@ class _Launch:
         variables = self._variables(port, trust_dir, no_proxy="")
         java = environment.java_options("127.0.0.1", port, trust_dir)
         variables["JAVA_TOOL_OPTIONS"] = f"{os.environ.get('JAVA_TOOL_OPTIONS', '')} {java}".strip()
-        wrapper = []
+        wrapper, ssh, copies = [], None, None
         if seatbelt:
             from dsh_egress.sandbox import seatbelt as profile
+            from dsh_egress.sandbox.seatbelt_copies import Copies
 
-            wrapper = profile.wrapper(port, *self._protect(), self._settings.share_socket)
+            _, read_only = self._protect()
+            run_directory = RunDirectory(self._settings.state_dir)
+            self.cleanup.callback(run_directory.remove)
+            copies = Copies(self._startup.inventory, run_directory)
+            ssh = SshSocket.if_needed(self._startup, run_directory)
+            variables |= copies.variables() | ({"SSH_AUTH_SOCK": str(ssh.path)} if ssh else {})
+            shared = [*self._settings.share_socket, *([ssh.path] if ssh else [])]
+            wrapper = profile.wrapper(port, read_only, copies.denied(), shared, copies.writable())
             profile.prove(wrapper, port)
         else:
             for place in self._startup.sources.places:
@@ -124,29 +150,33 @@ class _Launch:
         self.cleanup.callback(os.waitpid, fork(command.start), 0)
         self.cleanup.callback(command.channel.close)
         command.close()
-        proxy = PrivateProxy(self._startup, self._ca, listener, None, command.channel.close, self._npm_roots)
-        return self._see_through(command, proxy, listener, "requests through it fail from now on")
+        services = Services(listener, None, ssh, self._npm_roots, self._dotenv, copies.refresh if copies else None)
+        proxy = PrivateProxy(self._startup, self._ca, services, command.channel.close)
+        return self._see_through(command, proxy, services, "requests through it fail from now on")
 
     def _protect(self) -> tuple[list[Path], list[Path]]:
-        """What the command may not change, and what it may not read."""
+        """Our own directories, and all that the command may not change."""
         directories = preflight.protected_directories(self._settings)
         for place in self._startup.sources.places:
             place.follow_only_within(directories)
         files = [path for path in preflight.protected_files(self._startup) if path.resolve().parent not in directories]
-        key = self._settings.state_dir.absolute() / KEY_FILE
-        return [*directories, *files, *preflight.protect_own_code()], [key] * key.exists()
+        return directories, [*directories, *files, *preflight.protect_own_code()]
 
     def _variables(self, port: int, trust_dir: Path, no_proxy: str) -> dict[str, str]:
         collector = self._startup.setup.collector
         variables = environment.pointing_at(f"127.0.0.1:{port}", trust_dir, no_proxy, self._policy, collector)
+        if self._files[environment.BASH_STARTUP]:
+            variables["BASH_ENV"] = str(trust_dir / environment.BASH_STARTUP)
         return variables | {npm_roots.VARIABLE: self._npm_roots.path}
 
     def _command(self, variables: Mapping[str, str], wrapper: list[str] | None = None) -> Command:
         environ = environment.for_command(as_given(os.environ), variables, self._startup)
         return Command(self._argv, environ, preflight.version_lists(self._policy), wrapper or ())
 
-    def _see_through(self, command: Command, proxy: PrivateProxy, listener: socket.socket, loss: str) -> int | None:
-        listener.close()
+    def _see_through(self, command: Command, proxy: PrivateProxy, services: Services, loss: str) -> int | None:
+        services.listener.close()
+        if services.ssh:
+            services.ssh.listener.close()
         self.cleanup.callback(proxy.stop)
 
         def on_child() -> None:
@@ -156,3 +186,9 @@ class _Launch:
         with contextlib.suppress(ConnectionError):
             command.release()
         return command.wait(on_child)
+
+
+def _wait_for_namespaces(pid: int) -> None:
+    _, status = os.waitpid(pid, 0)
+    if os.WIFSIGNALED(status):
+        say("the process that confined the command was killed, so the command was ended too. Start it again.")

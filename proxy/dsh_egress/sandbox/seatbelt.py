@@ -24,7 +24,9 @@ for kind in (socket.SOCK_STREAM, socket.SOCK_DGRAM):
 """
 
 
-def wrapper(port: int, read_only: list[Path], hidden: list[Path], shared: list[Path]) -> list[str]:
+def wrapper(
+    port: int, read_only: list[Path], hidden: list[Path], shared: list[Path], writable: list[Path]
+) -> list[str]:
     """The words that go before the command. Paths are parameters, so that none can be read as a rule."""
     parameters: list[str] = []
 
@@ -34,7 +36,7 @@ def wrapper(port: int, read_only: list[Path], hidden: list[Path], shared: list[P
         return f'({kind} (param "{name}"))'
 
     protected = [one.resolve() for one in read_only]
-    parents = sorted({parent for one in protected for parent in one.parents[:-1]})
+    parents = sorted({parent for one in (*protected, *hidden) for parent in one.parents[:-1]})
     rules = [
         "(version 1)",
         "(allow default)",
@@ -43,13 +45,16 @@ def wrapper(port: int, read_only: list[Path], hidden: list[Path], shared: list[P
         *(f"(allow network-outbound (remote unix-socket {path('path-literal', one.resolve())}))" for one in shared),
         # Services that would resolve, fetch or open things on the command's behalf.
         '(deny mach-lookup (global-name "com.apple.dnssd.service") (global-name "com.apple.nsurlsessiond"))',
+        '(deny mach-lookup (global-name "com.apple.trustd.agent"))',  # it fetches URLs that a certificate names
+        '(deny mach-lookup (global-name "com.apple.SecurityServer") (global-name "com.apple.securityd.xpc"))',
         "(deny lsopen)",
         "(deny appleevent-send)",
         "(deny signal)",
         "(allow signal (target same-sandbox))",
         *(f"(deny file-write* {path('subpath', one)})" for one in protected),
         *(f"(deny file-write-unlink {path('literal', one)})" for one in parents),
-        *(f"(deny file-read* {path('literal', one.resolve())})" for one in hidden),
+        *(f"(allow file-write* {path('subpath', one)})" for one in writable),
+        *(f"(deny file-read* file-write* file-link {path('subpath', one)})" for one in hidden),
     ]
     return [SANDBOX_EXEC, *parameters, "-p", "\n".join(rules)]
 

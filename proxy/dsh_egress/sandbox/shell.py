@@ -2,16 +2,16 @@
 
 import os
 
+from dsh_egress.config.dsh_setup import read_setup
 from dsh_egress.config.settings import CERTIFICATE_FILE, Settings, listen_address
 from dsh_egress.config.sources import Sources
 from dsh_egress.engine.authority import Authority
 from dsh_egress.files import locked, write_atomically
 from dsh_egress.messages import say
-from dsh_egress.model import dsh
 from dsh_egress.model.host import parse_host
 from dsh_egress.net.roots import read_roots
 from dsh_egress.sandbox import environment, trust
-from dsh_egress.secrets.credentials import placeholder
+from dsh_egress.secrets.placeholders import placeholder
 
 
 def exports(settings: Settings) -> dict[str, str]:
@@ -26,7 +26,5 @@ def exports(settings: Settings) -> dict[str, str]:
     with locked(state_dir):
         for name, data in trust.trust_files(read_roots(settings.trust).replace(ca, b""), ca).items():
             write_atomically(state_dir / name, data, 0o644)
-    variables = environment.pointing_at(
-        host.authority(port), state_dir, "", policy, dsh.read_setup(os.environ).collector
-    )
+    variables = environment.pointing_at(host.authority(port), state_dir, "", policy, read_setup(os.environ).collector)
     return variables | {entry.variable: placeholder(entry.variable) for entry in policy.credentials}

@@ -3,12 +3,13 @@
 import re
 from urllib.parse import unquote
 
-_PATH = re.compile(r"/v1/+(?:logs|traces|metrics)/*(?:;[^/]*)?$", re.IGNORECASE)
-_JSON_MEMBER = re.compile(rb'"resource_?(?:logs|spans|metrics)"\s*:', re.IGNORECASE)
+_PATH = re.compile(r"/v1(?:development|experimental)?/+(?:logs|traces|metrics|profiles)/*(?:;[^/]*)?$", re.IGNORECASE)
+_JSON_MEMBER = re.compile(rb'"resource_?(?:logs|spans|metrics|profiles)"\s*:', re.IGNORECASE)
+_AGENT = re.compile(r"otel\W?otlp|opentelemetry[^(]{0,20}(?:otlp|exporter|collector)", re.IGNORECASE)
 
 
 def has_otlp_agent(method: str, user_agent: str) -> bool:
-    return method == "POST" and "otel-otlp" in user_agent.lower()
+    return method == "POST" and _AGENT.search(user_agent) is not None
 
 
 def has_otlp_path(method: str, path: str) -> bool:

@@ -1,226 +1,113 @@
-"""Finds known secret values in bytes.
+"""Finds secrets in bytes: known values in their usual spellings, and well-known tokens by their shape."""
 
-Text and secrets are both reduced to a skeleton: escapes undone, only letters and digits kept, case folded.
-One search then covers raw, JSON-escaped and percent-encoded text, both base64 alphabets, hex, and any
-wrapping into lines. A coarser skeleton, which also drops the n, r and t that `\\n`, `\\r` and `\\t` would
-leave behind, needs no pass for those escapes. It is searched first, and nearly always ends the matter.
-"""
-
-import base64
-import json
-import re
-import string
-from bisect import bisect_left, bisect_right
+import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from itertools import accumulate, islice
-from urllib.parse import quote
+from functools import cache
 
-from ahocorasick_rs import BytesAhoCorasick, Implementation
-
-from dsh_egress.secrets.secret import Secret
+from dsh_egress.secrets import shape_search
+from dsh_egress.secrets.exact_search import ExactSearch
+from dsh_egress.secrets.guessing import is_words
+from dsh_egress.secrets.secret import Secret, Service
+from dsh_egress.secrets.services import npm_registries, services
+from dsh_egress.secrets.shapes import NPM, Shape
+from dsh_egress.secrets.skeleton_search import SkeletonSearch, has_distinctive_skeleton
+from dsh_egress.secrets.spelling import unescape
 
 SHORTEST = 16
 """A shorter value could turn up by chance."""
+SHORTEST_RANDOM = 10
+"""The same, for one that is not made of words."""
 LONGEST = 8192
 
 _BLOCK = 1 << 18
-_STRIDE = 512
-_HEAD = 8
-# The start of a skeleton, as far as an unfinished escape just before the secret could swallow it.
-_LEAD = re.compile(rb"(?:2?5|u?00?)?(?:5c[nrt]|[0-9a-f]{2})|..")
-_LEAD_BYTES = 64
-_PAD = b"\x01"  # stands where an escape was, so that offsets stay true
-_LONGEST_ESCAPE = len("%255Cu0041")
-_FOLD = bytes(range(256)).lower()
-_NOISE = bytes(set(range(256)) - set((string.ascii_letters + string.digits).encode()))
-_COARSE_NOISE = _NOISE + b"nrtNRT"
-# Dropping the other common letters is quicker still, provided that enough of every secret is left.
-_COARSER_NOISE = _COARSE_NOISE + b"acdehilmopsuACDEHILMOPSU"
-_COARSE_ENOUGH = 6
-_KEPT = re.compile(rb"[0-9A-Za-z]")
-_PERCENT = re.compile(rb"(%(?:25)?[0-9A-Fa-f]{2})")
-_UNICODE = re.compile(rb"(\\u00[0-9A-Fa-f]{2})")
-_BLANK_ENDS = re.compile(rb"\A(?:[\W_]*\\[nrt])+|(?:\\[nrt][\W_]*)+\Z")
-_UNFINISHED_ESCAPE = re.compile(rb"(?:%(?:25)?[0-9A-Fa-f]?|\\(?:u0{0,2}[0-9A-Fa-f]?)?)\Z")
 
 type Exempt = Callable[[Secret], bool]
+type Owners = tuple[Secret, ...]
+"""Every source that holds one value."""
 
 
 @dataclass(frozen=True, slots=True)
 class Hit:
     start: int
     end: int
-    source: str
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class _Target:
-    owners: tuple[Secret, ...]
-    """Every source that holds this one value."""
-    needles: frozenset[bytes]
-
-
-class _Decoded(dict[bytes, bytes]):
-    def __missing__(self, escape: bytes) -> bytes:
-        self[escape] = bytes([int(escape[-2:], 16)]).rjust(len(escape), _PAD)
-        return self[escape]
-
-
-_DECODED = _Decoded()
-
-
-def _unescape(data: bytes) -> bytes:
-    for sign, escape in ((b"%", _PERCENT), (b"\\u00", _UNICODE)):
-        if sign in data:
-            parts = escape.split(data)
-            parts[1::2] = map(_DECODED.__getitem__, parts[1::2])
-            data = b"".join(parts)
-    return data
-
-
-def _flatten(data: bytes) -> bytes:
-    return _unescape(data).replace(b"\\n", b"  ").replace(b"\\r", b"  ").replace(b"\\t", b"  ")
-
-
-def _skeleton(data: bytes) -> bytes:
-    return data.translate(_FOLD, _NOISE)
-
-
-def _texts(value: bytes) -> tuple[bytes, bytes]:
-    """The value, and the same without an end that whatever follows it could turn into an escape.
-
-    A written-out `\\n` at either end is left off, or the letter of a neighbouring JSON key could stand in for it.
-    """
-    text = _BLANK_ENDS.sub(b"", value)
-    return text, _UNFINISHED_ESCAPE.sub(b"", text, 1)
-
-
-def _spellings(value: bytes) -> set[bytes]:
-    forms = {value.hex().encode()}
-    for text in _texts(value):
-        forms |= {text, quote(text).encode(), json.dumps(text.decode(errors="replace")).encode()}
-    for shift in range(3):  # only the characters that neighbouring bytes do not affect
-        encoded = base64.b64encode(bytes(shift) + value)
-        forms.add(encoded[(shift * 8 + 5) // 6 : (shift + len(value)) * 8 // 6])
-    return forms
-
-
-def _parted(needle: bytes) -> tuple[bytes, bytes]:
-    """Its lead, and the rest."""
-    size = lead.end() if (lead := _LEAD.match(needle)) else 0
-    return needle[:size], needle[size:]
+    secret: Secret
 
 
 def is_distinctive(value: bytes) -> bool:
-    if not SHORTEST <= len(value) <= LONGEST:
-        return False
-    skeleton = _skeleton(_flatten(value))
-    searchable = _parted(_skeleton(_flatten(_texts(value)[1])))[1].translate(None, _COARSE_NOISE)
-    return len(skeleton) >= 12 and len(set(skeleton)) >= 6 and bool(searchable)
+    shortest = SHORTEST if is_words(value.decode(errors="replace")) or value.isalnum() else SHORTEST_RANDOM
+    return shortest <= len(value) <= LONGEST and len(set(value) - set(b"\\+ ")) >= 6
 
 
 class Tripwire:
-    def __init__(self, secrets: Iterable[Secret]) -> None:
+    def __init__(self, secrets: Iterable[Secret], shapes: bool = False) -> None:
         self.secrets = [secret for secret in secrets if is_distinctive(secret.value)]
-        owners: dict[bytes, list[Secret]] = {}
+        self._shapes = shapes
+        self._owners: dict[bytes, Owners] = {}
         for secret in self.secrets:
-            owners.setdefault(secret.value, []).append(secret)
-        self._targets: list[_Target] = []  # one for each coarse pattern
-        rests = []
-        for value, sharing in owners.items():
-            forms = _spellings(value)
-            # As written too: the secret may itself hold what looks like an escape.
-            needles = frozenset(_skeleton(reading) for form in forms for reading in (form, _flatten(form)))
-            self._targets += [_Target(tuple(sharing), needles)] * len(needles)
-            rests += [_parted(needle)[1] for needle in needles]
-        enough = all(len(rest.translate(None, _COARSER_NOISE)) >= _COARSE_ENOUGH for rest in rests)
-        self._noise = _COARSER_NOISE if enough else _COARSE_NOISE
-        coarse = [rest.translate(None, self._noise) for rest in rests]
-        self._coarse = BytesAhoCorasick(coarse, implementation=Implementation.DFA)
-        every = {needle for target in self._targets for needle in target.needles}
-        self._starts = sorted((rest, lead) for needle in every for lead, rest in ((b"", needle), _parted(needle)))
-        self._heads = {rest[:size] for rest, _ in self._starts for size in range(1, _HEAD + 1)}
-        self.longest = max(map(len, every), default=0)
-        self.reach = max(2048, 6 * self.longest)
+            self._owners[secret.value] = (*self._owners.get(secret.value, ()), secret)
+        exact = {
+            value: owners
+            for value, owners in self._owners.items()
+            if len(value) < SHORTEST or is_words(value.decode(errors="replace")) or not has_distinctive_skeleton(value)
+        }
+        self._exact = ExactSearch(exact)
+        self._skeletons = SkeletonSearch(self._owners, only_encoded=exact.keys())
+        self.reach = max(2048, 6 * self._skeletons.longest)
         """The most bytes of text that one secret is taken to span."""
 
     def __bool__(self) -> bool:
-        return bool(self.secrets)
+        return self._shapes or bool(self.secrets)
 
     def find(self, data: bytes | bytearray, exempt: Exempt | None = None) -> Iterator[Hit]:
-        """Hits, in no order, and perhaps overlapping."""
-        for offset in range(0, len(data) if self.secrets else 0, _BLOCK):
-            block = bytes(data[offset : offset + _BLOCK + self.reach])
-            coarse = _unescape(block).translate(_FOLD, self._noise)
-            if matches := self._coarse.find_matches_as_indexes(coarse, overlapping=True):
-                suspects = {self._targets[match[0]] for match in matches}
-                suspects = {one for one in suspects if not (exempt and any(map(exempt, one.owners)))}
-                for reading in {_flatten(block), block} if suspects else ():
-                    yield from _confirm(block, reading, suspects, offset)
+        """Known values only. Hits come in no order, and may overlap."""
+        for offset, block in self._blocks(data) if self.secrets else ():
+            for start, end, secret in self._known(block, unescape(block), exempt):
+                yield Hit(offset + start, offset + end, secret)
 
-    def source_in(self, data: bytes | bytearray, exempt: Exempt | None = None) -> str | None:
-        """The source of some secret in the data."""
-        return next((hit.source for hit in self.find(data, exempt)), None)
+    def secret_in(self, data: bytes | bytearray, exempt: Exempt | None = None) -> Secret | None:
+        """Some secret in the data, by value or by shape."""
+        for _, block in self._blocks(data) if self else ():
+            unescaped = unescape(block)
+            for _, _, secret in self._known(block, unescaped, exempt):
+                return secret
+            for secret in self._by_shape(unescaped):
+                if not (exempt and exempt(secret)):
+                    return secret
+        return None
+
+    def tokens_in(self, data: bytes) -> list[Secret]:
+        """Those known by shape alone."""
+        return list(self._by_shape(unescape(data)))
 
     def unfinished(self, data: bytes) -> tuple[int, int]:
         """How many final bytes could be the start of a secret, and how many of its characters they hold."""
         data = data[-self.reach :]
-        escape = _UNFINISHED_ESCAPE.search(data[-6:])
-        best = len(escape[0]) if escape else 0, 0
-        for reading in {data, _flatten(data[: len(data) - best[0]])}:
-            skeleton = _skeleton(reading)
-            for at in range(max(0, len(skeleton) - self.longest), len(skeleton)):
-                if skeleton[at : at + _HEAD] not in self._heads or not (leads := self._leads(skeleton[at:])):
-                    continue
-                start = _Offsets(reading).start(at)
-                begins = [start] if b"" in leads else [_swallowed(data, start, lead) for lead in leads]
-                if found := [begin for begin in begins if begin is not None]:
-                    best = max(best[0], len(data) - min(found)), max(best[1], len(skeleton) - at)
-                    break
-        return best
+        found = [self._skeletons.unfinished(data), self._exact.unfinished(data)]
+        if self._shapes:
+            found.append(shape_search.unfinished(data))
+        return max(size for size, _ in found), max(characters for _, characters in found)
 
-    def _leads(self, text: bytes) -> set[bytes]:
-        """What must stand before this text for it to be the start of a secret: b"" if nothing."""
-        first, last = (bisect_left(self._starts, (bound,)) for bound in (text, text + b"\xff"))
-        return {lead for _, lead in self._starts[first:last]}
+    def _blocks(self, data: bytes | bytearray) -> Iterator[tuple[int, bytes]]:
+        for offset in range(0, len(data), _BLOCK):
+            yield offset, bytes(data[offset : offset + _BLOCK + self.reach])
 
+    def _known(self, block: bytes, unescaped: bytes, exempt: Exempt | None) -> Iterator[tuple[int, int, Secret]]:
+        def wanted(owners: Owners) -> bool:
+            return not (exempt and any(map(exempt, owners)))
 
-def _confirm(block: bytes, reading: bytes, suspects: set[_Target], offset: int) -> Iterator[Hit]:
-    skeleton, offsets = _skeleton(reading), _Offsets(reading)
-    for target in suspects:
-        for needle in target.needles:
-            (lead, rest), at = _parted(needle), -1
-            while (at := skeleton.find(rest, at + 1)) >= 0:
-                whole = skeleton.endswith(lead, 0, at)
-                start = offsets.start(at - len(lead)) if whole else _swallowed(block, offsets.start(at), lead)
-                if start is not None:
-                    yield Hit(offset + start, offset + offsets.of(at + len(rest) - 1) + 1, target.owners[0].source)
+        for start, end, owners in self._skeletons.find(block, unescaped, wanted):
+            yield start, end, owners[0]
+        for start, end, owners in self._exact.find(block, unescaped):
+            if wanted(owners):
+                yield start, end, owners[0]
+
+    def _by_shape(self, unescaped: bytes) -> Iterator[Secret]:
+        for shape, token in shape_search.tokens_in(unescaped) if self._shapes else ():
+            if not any(token in value for value in self._owners):  # a known one goes by what we know of it
+                yield Secret(token, shape.title, _services_of(shape), name=shape.name, by_shape=True)
 
 
-def _swallowed(block: bytes, end: int, lead: bytes) -> int | None:
-    """Where `lead` begins, if it stands just before `end` when read from its own first byte."""
-    near = block[max(0, end - _LEAD_BYTES - _LONGEST_ESCAPE) : end]
-    if _flatten(near) == near:  # there is no escape to have swallowed it
-        return None
-    starts = range(end - len(lead), max(-1, end - _LEAD_BYTES), -1)
-    return next((start for start in starts if _skeleton(_flatten(block[start:end])) == lead), None)
-
-
-class _Offsets:
-    """From a place in a skeleton back to its place in the text."""
-
-    def __init__(self, text: bytes) -> None:
-        self._text = text
-        sizes = (len(_skeleton(text[at : at + _STRIDE])) for at in range(0, len(text), _STRIDE))
-        self._before = [0, *accumulate(sizes)]
-
-    def of(self, index: int) -> int:
-        part = bisect_right(self._before, index) - 1
-        return next(islice(_KEPT.finditer(self._text, part * _STRIDE), index - self._before[part], None)).start()
-
-    def start(self, index: int) -> int:
-        """Where the character begins, which for an escape is before the place that it was decoded to."""
-        at = self.of(index)
-        before = self._text[max(0, at - _LONGEST_ESCAPE + 1) : at]
-        return at - (len(before) - len(before.rstrip(_PAD)))
+@cache
+def _services_of(shape: Shape) -> tuple[Service, ...]:
+    return services(*npm_registries(os.environ.get("PATH")) if shape.name == NPM else shape.hosts)

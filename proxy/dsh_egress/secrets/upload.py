@@ -3,16 +3,18 @@
 import asyncio
 
 from dsh_egress.model import limits
-from dsh_egress.model.verdict import Reason, Refused
+from dsh_egress.model.host import Malformed
 from dsh_egress.secrets.encoding import Decoder
+from dsh_egress.secrets.secret import Secret
 from dsh_egress.secrets.tripwire import Exempt, Tripwire
 
 _CODING_LAG = 256 * limits.KIB  # a decoder may say nothing until a block ends; zstd's are up to 128 KiB
 _CHANCE = 4  # nearly any text ends in a character or three that some secret starts with
 
 
-def secret_detected(source: str, place: str) -> Refused:
-    return Refused.because(Reason.SECRET_DETECTED, f"The {place} holds a secret from {source}.")
+class SecretFound(Exception):
+    def __init__(self, secret: Secret) -> None:
+        self.secret = secret
 
 
 class UploadScanner:
@@ -20,21 +22,21 @@ class UploadScanner:
         self._tripwire, self._exempt = tripwire, exempt
         self._decoder = Decoder(content_encoding, limits.EXPANSION)
         self._sent_tail = self._decoded_tail = self._held = b""
-        self._started = False
         self.holds_by_chance = False
         """What is held back is too short to mean anything, and may go if the client pauses."""
 
     async def feed(self, data: bytes, last: bool) -> bytes:
         """Take the next bytes as sent, and return those that may now leave."""
-        self._started = self._started or bool(data)
         self._sent_tail = self._scan(self._sent_tail + data)  # a coding's own framing can carry text too
-        for piece in self._decoder.feed(data) if self._decoder else ():
-            self._decoded_tail = self._scan(self._decoded_tail + piece)
-            await asyncio.sleep(0)  # one chunk can expand a thousandfold: let other clients run
+        try:
+            for piece in self._decoder.feed(data) if self._decoder else ():
+                self._decoded_tail = self._scan(self._decoded_tail + piece)
+                await asyncio.sleep(0)  # one chunk can expand a thousandfold: let other clients run
+        except Malformed:
+            # Padding, or a label that is wrong. From here it is scanned as it would be with no label.
+            self._decoder = Decoder("")
         data = self._held + data
         if last:
-            if self._started:
-                self._decoder.finish()
             keep = 0
         elif self._decoder:
             keep = _CODING_LAG
@@ -45,12 +47,12 @@ class UploadScanner:
         self._held = data[cut:]
         return data[:cut]
 
-    def _scan(self, text: bytes) -> bytes:
-        """Returns the end of the text, to go before what comes next."""
-        if source := self._tripwire.source_in(text, self._exempt):
-            raise secret_detected(source, "body")
-        return text[-self._tripwire.reach :]
-
     def release(self) -> bytes:
         held, self._held, self.holds_by_chance = self._held, b"", False
         return held
+
+    def _scan(self, text: bytes) -> bytes:
+        """Returns the end of the text, to go before what comes next."""
+        if secret := self._tripwire.secret_in(text, self._exempt):
+            raise SecretFound(secret)
+        return text[-self._tripwire.reach :]

@@ -1,77 +1,162 @@
-"""The real values that this proxy knows, for a given policy."""
+"""The real values that a proxy knows at one moment, and where they come from."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
-from secrets import token_hex
-from typing import TYPE_CHECKING
 
-from dsh_egress.messages import UserError
-from dsh_egress.model import dsh
+from dsh_egress.messages import explain
 from dsh_egress.policy.layers import Policy
-from dsh_egress.secrets import formats, harvest
-from dsh_egress.secrets.credentials import bind
-from dsh_egress.secrets.secret import Secret
+from dsh_egress.secrets import project
+from dsh_egress.secrets.environment import read_environment
+from dsh_egress.secrets.findings import Context, Reader
+from dsh_egress.secrets.formats.variables import named_file, project_dotenv
+from dsh_egress.secrets.inventory import CredentialFile, Fingerprint, Inventory, fingerprint, read_file
+from dsh_egress.secrets.placeholders import FITS_A_HEADER, placeholder
+from dsh_egress.secrets.secret import USER_ID_SOURCE, Secret, Service
+from dsh_egress.secrets.stores import Store
+from dsh_egress.secrets.tripwire import Tripwire
 
-if TYPE_CHECKING:
-    from dsh_egress.secrets.tripwire import Tripwire
+_MOST_REMEMBERED = 20_000
 
 
 class Vault:
-    def __init__(self, policy: Policy, environ: Mapping[str, str], setup: dsh.Setup, personal: bool) -> None:
-        """`personal` is for `run`: the user's own files and model key count too.
+    """Immutable."""
 
-        They are read now, before the command can change them.
-        """
-        self._environ, self._setup = dict(environ), setup if personal else None
-        self._salt = f"{token_hex(8)}-" if personal else ""
-        self._found: list[Secret] | None = None
-        self._named: dict[Secret, None] = {}
-        self.adopt(policy)
-
-    def adopt(self, policy: Policy) -> None:
-        """A value once learned stays known, so emptying a file does not disarm the tripwire.
-
-        A credential that cannot be read raises, but only once the rest is in force without it.
-        """
-        self.credentials, problems = bind(policy, self._environ, self._setup, self._salt)
-        self._armed = policy.tripwire
-        if self._armed:
-            if self._found is None:
-                self._found = harvest.from_home(self._environ, self._setup) if self._setup else []
-            self._named |= dict.fromkeys(self._named_by(policy))
-        self.__dict__.pop("tripwire", None)
-        if problems:
-            raise UserError("\n".join(problems))
-
-    def learn_user_id(self, value: bytes) -> None:
-        """On its first run DSH makes its UUID after we have looked for the file."""
-        if self._setup and self._found and self._found[-1] == Secret(b"", harvest.USER_ID_SOURCE):
-            self._found[-1] = Secret(value, harvest.USER_ID_SOURCE)
-            self.__dict__.pop("tripwire", None)
+    def __init__(self, current: Iterable[Secret] = (), former: Iterable[Secret] = (), armed: bool = False) -> None:
+        """`former` values are still watched, so that emptying a file does not disarm the tripwire."""
+        self.current, self._former, self.armed = tuple(current), tuple(former), armed
+        self.by_placeholder: dict[bytes, Secret] = {}
+        for secret in self.current:
+            if secret.placeholder:
+                self.by_placeholder.setdefault(secret.placeholder.encode(), secret)
+        self.services_with_roots = [service for secret in self.current for service in secret.services if service.roots]
 
     @cached_property
-    def tripwire(self) -> "Tripwire":
-        from dsh_egress.secrets.tripwire import Tripwire
+    def tripwire(self) -> Tripwire:
+        """Built on first use, since `run` starts its command before the proxy needs it."""
+        if not self.armed:
+            return Tripwire([], shapes=False)
+        return Tripwire(_with_keys_as_lines([*self.current, *self._former]), shapes=True)
 
-        return Tripwire(_key_lines([*self._named, *(self._found or [])]) if self._armed else [])
 
-    def _named_by(self, policy: Policy) -> Iterator[Secret]:
-        yield from (credential.secret for credential in self.credentials)
+class VaultLoader:
+    """`serve` knows what the policy names. `run` also has an inventory of the user's stores, and a project."""
+
+    def __init__(self, context: Context, inventory: Inventory | None = None, project_dirs: Iterable[Path] = ()) -> None:
+        self._context, self.inventory, self._project = context, inventory, list(project_dirs)
+        self._dotenv_files: dict[Path, None] = {}
+        self._read: dict[Path, tuple[Fingerprint | None, list[Secret], str]] = {}
+        self._remembered: dict[Secret, None] = {}
+        self._user_id: list[Secret] = []
+        self._vault = Vault()
+        self.hidden: dict[Path, Store] = {}
+        self.files: dict[Path, CredentialFile] = {}
+        self.variables: dict[str, str] = {}
+        """Those whose values the command gets changed."""
+        self.errors: list[str] = []
+        """Credentials of the policy that cannot be used."""
+        self.warnings: list[str] = []
+
+    @property
+    def dotenv_files(self) -> list[Path]:
+        return list(self._dotenv_files)
+
+    def search_project(self) -> None:
+        """Look beneath the working directory too, which is too slow to do before the command starts."""
+        self._dotenv_files |= dict.fromkeys(project.dotenv_files(self._project, deep=True))
+
+    def learn_user_id(self, value: bytes) -> bool:
+        """On its first run DSH makes its UUID after we have looked for the file. True if it is new to us."""
+        if self.inventory is None or any(secret.source == USER_ID_SOURCE for secret in self._vault.current):
+            return False
+        self._user_id = [Secret(value, USER_ID_SOURCE)]
+        return True
+
+    def load(self, policy: Policy) -> Vault:
+        """The same Vault as before, unless something has changed."""
+        self.errors, self.warnings = [], []
+        named = list(self._credentials(policy))
+        found, variables = self._personal()
+        current = [*_merged(named, found), *self._watched(policy), *self._user_id]
+        self.variables = variables | {secret.name: secret.placeholder for secret in named}
+        if tuple(current) != self._vault.current or policy.tripwire != self._vault.armed:
+            values = {secret.value for secret in current}
+            former = [replace(secret, placeholder="") for secret in self._remembered if secret.value not in values]
+            self._vault = Vault(current, former, policy.tripwire)
+            if len(self._remembered) < _MOST_REMEMBERED:
+                self._remembered |= dict.fromkeys(current)
+        return self._vault
+
+    def _credentials(self, policy: Policy) -> Iterator[Secret]:
+        """One with no value here is left out."""
+        for entry in policy.credentials:
+            name, value = entry.variable, self._context.environ.get(entry.variable, "")
+            try:
+                if entry.file:
+                    value = Path(os.path.expanduser(entry.file)).read_text("utf-8-sig", "replace")
+            except OSError as error:
+                self.errors.append(f"cannot read the credential for {name}: {explain(error)}")
+                continue
+            if FITS_A_HEADER.fullmatch(value := value.strip()):
+                belongs = tuple(Service(pattern, port or 443) for pattern, port in entry.hosts)
+                if self.inventory:
+                    belongs += tuple(Service(url.pattern, url.port) for url in self._context.setup.endpoints_of(name))
+                stand_in = placeholder(name, self._context.salt)
+                headers = frozenset(header.lower().encode() for header in entry.headers)
+                yield Secret(value.encode(), f"${name}", belongs, name=name, placeholder=stand_in, headers=headers)
+            elif value:
+                self.errors.append(f"the value of {name} must be one line of ASCII, to fit in a header")
+
+    def _personal(self) -> tuple[list[Secret], dict[str, str]]:
+        if not self.inventory:
+            return [], {}
+        secrets: list[Secret] = []
+        uses: dict[str, list[str]] = {}
+        self.hidden = self.inventory.hidden()
+        self.files = self.inventory.files(self.hidden)
+        for file in self.files.values():
+            secrets += file.found.secrets
+            self.warnings += [f"{file.problem}, and is hidden from the command"] if file.problem else []
+            for name, places in file.found.variables.items():
+                uses.setdefault(name, []).extend(places)
+        from_environment, variables = read_environment(self._context, uses)
+        self._dotenv_files |= dict.fromkeys(project.dotenv_files(self._project))
+        for path in self._dotenv_files:
+            secrets += self._file(path, project_dotenv)
+        return [*from_environment, *secrets], variables
+
+    def _watched(self, policy: Policy) -> Iterator[Secret]:
         for name in policy.secret_variables:
-            yield Secret(self._environ.get(name, "").strip().encode(), f"${name}")
+            yield Secret(self._context.environ.get(name, "").strip().encode(), f"${name}", name=name)
         for name in policy.secret_files:
             path = Path(os.path.expanduser(name))
             for file in sorted(path.glob("*")) if path.is_dir() else [path]:
-                yield from harvest.from_file(file, formats.any_file)
+                yield from self._file(file, named_file)
+
+    def _file(self, path: Path, reader: Reader) -> list[Secret]:
+        if not (current := fingerprint(path)):
+            return []
+        if path not in self._read or self._read[path][0] != current:
+            file = read_file(path, reader, self._context, path.name)
+            self._read[path] = current, file.found.secrets, file.problem
+        _, secrets, problem = self._read[path]
+        self.warnings += [f"{problem}: the tripwire may not know its secrets"] if problem else []
+        return secrets
 
 
-def _key_lines(secrets: Sequence[Secret]) -> Iterator[Secret]:
-    from dsh_egress.secrets.keys import private_lines
+def _merged(named: list[Secret], found: list[Secret]) -> list[Secret]:
+    """A policy that names a variable decides where it goes."""
+    sources = {secret.source for secret in named}
+    return [*named, *(secret for secret in found if secret.source not in sources)]
 
+
+def _with_keys_as_lines(secrets: Iterable[Secret]) -> Iterator[Secret]:
     for secret in secrets:
         if b"PRIVATE KEY-----" in secret.value:
+            from dsh_egress.secrets.key_lines import private_lines  # it needs cryptography, which is slow to load
+
             yield from (Secret(line, secret.source) for line in private_lines(secret.value))
         else:
             yield secret

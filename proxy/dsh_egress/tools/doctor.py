@@ -18,6 +18,7 @@ from dsh_egress.model import dsh
 from dsh_egress.model.addresses import readings
 from dsh_egress.model.url import Url
 from dsh_egress.model.verdict import Reason, Refused
+from dsh_egress.sandbox.environment import hidden_variables
 from dsh_egress.tools.self_test import self_test
 
 
@@ -43,6 +44,12 @@ def examine(settings: Settings, urls: list[Url]) -> Iterator[Finding]:
     policy = startup.sources.policy
     yield Grade.OK, f"policy {policy.digest}: " + " + ".join(layer.file.name for layer in policy.layers)
     sources = sorted({secret.source for secret in startup.vault.tripwire.secrets})
+    stores = startup.inventory.describe()
+    stores["swapped"] += [f"${name}" for name in startup.secrets.variables]
+    stores["hidden"] += [f"${name} ({store})" for name, store in hidden_variables(os.environ, startup).items()]
+    for treatment, names in stores.items():
+        grade = Grade.NOTE if treatment == "shown" and names else Grade.OK
+        yield grade, f"{treatment}: {', '.join(dict.fromkeys(names)) or 'nothing'}"
     yield (
         Grade.OK if policy.tripwire else Grade.NOTE,
         "tripwire: " + (", ".join(sources) or ("no secrets found" if policy.tripwire else "off")),

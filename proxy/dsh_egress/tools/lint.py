@@ -9,9 +9,8 @@ from dsh_egress.model import dsh
 from dsh_egress.model.addresses import Kind, readings
 from dsh_egress.model.host import Host
 from dsh_egress.model.pattern import HostSet, Pattern
-from dsh_egress.policy.decide import WEB_PORTS
 from dsh_egress.policy.file import PolicyFile
-from dsh_egress.policy.schema import AllowRule, Rule
+from dsh_egress.policy.schema import WEB_PORTS, AllowRule, Rule
 
 _WEBDAV = {"PROPFIND", "PROPPATCH", "MKCOL", "COPY", "MOVE", "LOCK", "UNLOCK", "REPORT", "SEARCH"}
 _METHODS = {*HTTPMethod, *_WEBDAV, "QUERY", "PURGE"} - {"CONNECT"}

@@ -10,7 +10,7 @@ from dsh_egress.model.addresses import Kind, known_addresses, readings
 from dsh_egress.model.host import Host, parse_host
 from dsh_egress.model.record import Record
 from dsh_egress.model.verdict import Reason
-from dsh_egress.policy.decide import WEB_PORTS
+from dsh_egress.policy.schema import WEB_PORTS
 from dsh_egress.secrets.telemetry import has_otlp_path
 
 _WANTS_A_RULE = (Reason.NOT_LISTED, Reason.PORT_NOT_ALLOWED, Reason.PROTOCOL_NOT_ALLOWED)

@@ -25,6 +25,7 @@ class View:
     """Exceptions inside those."""
     replaced: Mapping[Path, bytes]
     own_files: Mapping[str, bytes]
+    own_sockets: Mapping[str, Path]
 
 
 def private_directories(environ: Mapping[str, str]) -> list[Path]:
@@ -34,14 +35,9 @@ def private_directories(environ: Mapping[str, str]) -> list[Path]:
 
 
 def build(view: View) -> None:
-    """Runs as the first process of the new PID namespace, with its capabilities."""
-    cwd = os.getcwd()
-    os.unshare(os.CLONE_NEWNS)
+    """Runs in the new mount namespace, with all capabilities."""
     kernel.mount("", "/", flags=kernel.MS_REC | kernel.MS_SLAVE)
-    kernel.mount("proc", "/proc", "proc", kernel.MS_NOSUID | kernel.MS_NODEV | kernel.MS_NOEXEC)
-    if os.geteuid() == 0:  # these check only the uid, and can make the kernel run a program outside
-        for path in filter(Path.exists, map(Path, ("/proc/sys", "/proc/sysrq-trigger", "/sys"))):
-            kernel.bind_read_only(path, path)
+    sockets = {name: os.open(path, os.O_PATH) for name, path in view.own_sockets.items()}
     _empty(view)
     OWN.mkdir()
     kernel.mount("tmpfs", OWN, "tmpfs", options="mode=755")
@@ -53,11 +49,15 @@ def build(view: View) -> None:
         kernel.bind_read_only(path, path)
     for path in view.masked:
         try:
-            kernel.bind(os.devnull, path)
+            kernel.bind_read_only(OWN / ".empty", path) if path.is_dir() else kernel.bind(os.devnull, path)
         except FileNotFoundError:
             continue  # it closed in the meantime
     for name, data in view.own_files.items():
         (OWN / name).write_bytes(data)
+    for name, descriptor in sockets.items():
+        (OWN / name).touch()
+        kernel.bind(f"/proc/self/fd/{descriptor}", OWN / name)
+        os.close(descriptor)
     for number, (path, data) in enumerate(view.replaced.items()):
         if not path.exists() and path.is_relative_to(RUN):  # resolv.conf is often a link into /run
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -68,7 +68,14 @@ def build(view: View) -> None:
             copy.chmod(0o644)
             kernel.bind_read_only(copy, path)
     kernel.mount("", OWN, flags=kernel.MS_REMOUNT | kernel.MS_BIND | kernel.MS_RDONLY)
-    os.chdir(cwd)  # the old one may lie beneath a new mount
+
+
+def finish() -> None:
+    """Runs as the first process of the new PID namespace."""
+    kernel.mount("proc", "/proc", "proc", kernel.MS_NOSUID | kernel.MS_NODEV | kernel.MS_NOEXEC)
+    if os.geteuid() == 0:  # these check only the uid, and can make the kernel run a program outside
+        for path in filter(Path.exists, map(Path, ("/proc/sys", "/proc/sysrq-trigger", "/sys"))):
+            kernel.bind_read_only(path, path)
 
 
 def _empty(view: View) -> None:

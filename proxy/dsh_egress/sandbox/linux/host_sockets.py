@@ -2,15 +2,15 @@
 
 import contextlib
 import os
-import re
+import socket
 from pathlib import Path
+
+from dsh_egress.sandbox.linux.other_paths import read_mounts
 
 
 def find(skip: list[Path]) -> set[Path]:
     """Real paths of the sockets, except those under `skip`."""
-    table = os.fsdecode(Path("/proc/net/unix").read_bytes())
-    names = {fields[7] for line in table.split("\n")[1:] if len(fields := line.split(None, 7)) == 8}
-    paths = {Path(name) for name in names if not name.startswith("@")}
+    paths = {path for path, _ in _bound(os.fsdecode(Path("/proc/net/unix").read_bytes()))}
     relative = {path for path in paths if not path.is_absolute()}
     if relative:  # to their server's working directory
         paths = paths - relative | {cwd / path for cwd in _working_directories() for path in relative}
@@ -22,6 +22,21 @@ def find(skip: list[Path]) -> set[Path]:
                 found |= {Path(e.path) for e in entries if not (e.is_symlink() or e.is_dir() or e.is_file())}
     found |= {Path(os.path.realpath(path)) for path in paths}  # a directory may be searchable but not readable
     return {path for path in found if not any(map(path.is_relative_to, skip)) and _is_socket(path)}
+
+
+def find_new(table: int, datagrams_only: bool) -> set[Path]:
+    """For a command that is running, whose own sockets may be neighbours of the host's. `table` is /proc/net/unix."""
+    with open(table, "rb", closefd=False) as file:
+        file.seek(0)
+        bound = _bound(os.fsdecode(file.read()))
+    paths = {path for path, is_datagram in bound if path.is_absolute() and (is_datagram or not datagrams_only)}
+    return {Path(os.path.realpath(path)) for path in paths if _is_socket(path)}
+
+
+def _bound(table: str) -> set[tuple[Path, bool]]:
+    """Each path, and whether it is a datagram socket's."""
+    rows = [fields for line in table.split("\n")[1:] if len(fields := line.split(None, 7)) == 8]
+    return {(Path(row[7]), int(row[4], 16) == socket.SOCK_DGRAM) for row in rows if not row[7].startswith("@")}
 
 
 def _is_socket(path: Path) -> bool:
@@ -41,5 +56,4 @@ def _working_directories() -> set[Path]:
 
 def _mounted_alone() -> list[Path]:
     """Startup of a file system that are mounted by themselves, as a socket handed to a container is."""
-    mounts = [line.split(" ") for line in os.fsdecode(Path("/proc/self/mountinfo").read_bytes()).splitlines()]
-    return [Path(re.sub(r"\\(\d{3})", lambda m: chr(int(m[1], 8)), fields[4])) for fields in mounts if fields[3] != "/"]
+    return [Path(mount.point) for mount in read_mounts() if mount.root != "/"]

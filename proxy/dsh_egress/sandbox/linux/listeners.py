@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from dsh_egress.messages import UserError, explain, say
 from dsh_egress.model import dsh
 from dsh_egress.model.host import Host
-from dsh_egress.policy.decide import WEB_PORTS
 from dsh_egress.policy.layers import Policy
+from dsh_egress.policy.schema import WEB_PORTS
 from dsh_egress.sandbox.linux.namespaces import NamespaceProcess
 from dsh_egress.sandbox.linux.network import GATEWAY
 
@@ -37,9 +37,11 @@ def publish(ports: list[int]) -> list[socket.socket]:
 
 @dataclass
 class Listeners:
-    keeper: NamespaceProcess
+    namespaces: NamespaceProcess
     setup: dsh.Setup
     published: list[socket.socket]
+    web_port: int | None
+    """The published port that is `dsh web`'s."""
     at_gateway: list[socket.socket] = field(default_factory=list)
     """For programs that ignore the proxy variables. This and the next hold those not yet served."""
     at_loopback: list[socket.socket] = field(default_factory=list)
@@ -47,12 +49,12 @@ class Listeners:
 
     def __post_init__(self) -> None:
         self._open = {(False, listener.getsockname()[1]) for listener in self.published}
-        self.dns = self.keeper.make_socket(True, kind=socket.SOCK_DGRAM)
+        self.dns = self.namespaces.make_socket(True, kind=socket.SOCK_DGRAM)
         with contextlib.suppress(OSError):  # with no veth there is no such address, and nothing will ask
             self.dns.bind((str(GATEWAY), 53))
 
     def listen(self, at_gateway: bool, family: int, address: str, port: int) -> socket.socket:
-        listener = self.keeper.make_socket(at_gateway, family)
+        listener = self.namespaces.make_socket(at_gateway, family)
         try:
             listener.bind((address, port))
             listener.listen(4096)
@@ -62,7 +64,7 @@ class Listeners:
         return listener
 
     def open_for(self, policy: Policy) -> None:
-        """Add what this policy needs. A door that it no longer needs stays, and refuses."""
+        """Add what this policy needs. A listener that it no longer needs stays, and refuses."""
         urls = [*self.setup.deepseek, *filter(None, [self.setup.collector])]
         named = {port for rule in policy.base.file.document.allow for port in rule.ports or ()}
         for port in [*_USUAL_PORTS, *(url.port for url in urls), *sorted(named)[:_MOST_PORTS]]:
@@ -81,4 +83,4 @@ class Listeners:
     def close(self) -> None:
         for sock in (self.dns, *self.published, *self.at_gateway, *self.at_loopback):
             sock.close()
-        self.keeper.close()
+        self.namespaces.close()

@@ -1,7 +1,7 @@
 """Starts the command in its namespaces.
 
-A keeper process owns them and makes sockets in them for the proxy. It stays outside the PID namespace, so
-the command cannot see it, the proxy or us.
+One process owns them, makes sockets in them for the proxy, and watches over the command while it runs. It stays
+outside the PID namespace, so the command cannot see it, the proxy or us. If it dies, so does the command.
 """
 
 import errno
@@ -10,28 +10,60 @@ import socket
 import stat
 import sys
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 from dsh_egress.messages import UserError, explain
 from dsh_egress.processes import fork
 from dsh_egress.sandbox.command import Command
-from dsh_egress.sandbox.linux import filesystem, host_sockets, kernel, network, system_files
+from dsh_egress.sandbox.linux import (
+    connect_supervisor,
+    filesystem,
+    host_sockets,
+    kernel,
+    network,
+    other_paths,
+    seccomp,
+    system_files,
+)
+from dsh_egress.sandbox.linux.inotify import Inotify
+from dsh_egress.sandbox.linux.masks import Inside, Masks
+from dsh_egress.sandbox.linux.moves import Moves
+from dsh_egress.sandbox.linux.supervisor import Supervisor
 from dsh_egress.sandbox.preflight import shared_site_packages
+from dsh_egress.sandbox.run_directory import RunDirectory
+from dsh_egress.secrets.inventory import Inventory
 
 _KEPT_IN_RUN = ("/run/media", "/run/wrappers")  # removable disks, and programs on NixOS
 
 
+@dataclass(frozen=True)
+class Confinement:
+    view: filesystem.View
+    inventory: Inventory
+    own_directories: list[Path]
+    state_dir: Path
+    run_directory: RunDirectory
+    shared_sockets: list[Path]
+
+
 class NamespaceProcess:
-    def __init__(self, view: filesystem.View, command: Command, unwanted: list[socket.socket]) -> None:
-        """`unwanted` are the caller's, and are closed in the keeper."""
+    def __init__(self, confinement: Confinement, command: Command, unwanted: list[socket.socket]) -> None:
+        """`unwanted` are the caller's, and are closed in the new process."""
         self._channel, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        self.pid = fork(lambda: _keep(theirs, view, command, [self._channel, *unwanted]))
+
+        def work() -> None:
+            for sock in (self._channel, *unwanted):
+                sock.close()
+            _own_namespaces(theirs, confinement, command)
+
+        self.pid = fork(work)
         theirs.close()
 
     def make_socket(
         self, at_gateway: bool, family: int = socket.AF_INET, kind: int = socket.SOCK_STREAM
     ) -> socket.socket:
-        """An unbound socket in one of the two namespaces."""
+        """An unbound socket in one of the two network namespaces."""
         self._channel.send(bytes([at_gateway, family, kind]))
         reply, descriptors, _, _ = socket.recv_fds(self._channel, 1, 1)
         if not descriptors:
@@ -43,7 +75,11 @@ class NamespaceProcess:
 
 
 def view_for(
-    read_only: list[Path], hidden: list[Path], shared: list[Path], files: Mapping[str, bytes]
+    read_only: list[Path],
+    hidden: list[Path],
+    shared: list[Path],
+    files: Mapping[str, bytes],
+    own_sockets: Mapping[str, Path],
 ) -> filesystem.View:
     private = filesystem.private_directories(os.environ)
     for path in shared:
@@ -53,46 +89,89 @@ def view_for(
     kept = [*real, *(path.absolute() for path in shared), *filter(Path.is_dir, map(Path, _KEPT_IN_RUN))]
     if Path.cwd() not in private:
         kept.append(Path.cwd())
-    masked = host_sockets.find(skip=[p for p in private if not any(k.is_dir() and k.is_relative_to(p) for k in kept)])
-    replaced = system_files.replacements(files, os.environ)
+    emptied = [place for place in private if not any(path.is_dir() and path.is_relative_to(place) for path in kept)]
+    sockets = host_sockets.find(skip=[*emptied, *hidden]) - set(real)
+    mounts = other_paths.read_mounts()
+
+    def with_other_paths(paths: list[Path]) -> list[Path]:
+        return paths + [other for path in paths for other in other_paths.through_mounts(path.resolve(), mounts)]
+
     return filesystem.View(
-        private, kept, masked - set(real) | set(hidden), read_only, shared_site_packages(), replaced, files
+        private,
+        kept,
+        sockets | set(with_other_paths(hidden)),
+        with_other_paths(read_only),
+        shared_site_packages(),
+        system_files.replacements(files, os.environ),
+        files,
+        own_sockets,
     )
 
 
-def _keep(channel: socket.socket, view: filesystem.View, command: Command, unwanted: list[socket.socket]) -> None:
-    for sock in unwanted:
-        sock.close()
-    uid, gid = os.geteuid(), os.getegid()
+def _own_namespaces(channel: socket.socket, confinement: Confinement, command: Command) -> None:
+    cwd, run_directory = os.getcwd(), confinement.run_directory
+    shared = [path.resolve() for path in (*confinement.shared_sockets, *confinement.view.own_sockets.values())]
     try:
-        os.unshare(os.CLONE_NEWUSER)
-        for name, text in (("setgroups", "deny"), ("uid_map", f"{uid} {uid} 1"), ("gid_map", f"{gid} {gid} 1")):
-            Path("/proc/self", name).write_text(text)
-        namespaces = network.create()
-        os.unshare(os.CLONE_NEWPID | os.CLONE_NEWIPC)
+        moves = Moves(confinement.own_directories, confinement.state_dir)
+        mirrors = run_directory.mirrors(confinement.inventory)
+        masks = Masks(confinement.inventory, mirrors, confinement.state_dir, run_directory.path, shared)
+        host_root, socket_table = os.open("/", os.O_PATH), os.open("/proc/net/unix", os.O_RDONLY)
+        _enter_user_namespace()
+        networks = network.create()
+        os.unshare(os.CLONE_NEWNS | os.CLONE_NEWPID | os.CLONE_NEWIPC)
         kernel.hide_memory()
+        inside = Inside(os.open("/", os.O_PATH), os.open(confinement.state_dir, os.O_PATH))
+        filesystem.build(confinement.view)
+        ours, inits = socket.socketpair()
+        init = fork(lambda: _become_init(inits, ours, cwd, command))
+        command.close()
+        inits.close()
+        # From here on our own paths lead to the host's files, although we can still mount inside.
+        os.fchdir(host_root)
+        os.chroot(".")
+        os.chdir(cwd)
+        events = Inotify()
+        masks.start(inside, events)
+        reply, listeners, _, _ = socket.recv_fds(ours, 1, 1)
+        if not reply:
+            return  # init has said why
+        kernel.mount("", inside.path(Path("/")), flags=kernel.MS_REC | kernel.MS_SHARED)  # into DSH's sandbox too
     except OSError as error:
         raise _cannot_confine(error) from None
+    connections = connect_supervisor.ConnectSupervisor(listeners[0], shared) if listeners else None
+    supervisor = Supervisor(init, channel, networks, inside, events, masks, moves, connections, socket_table, shared)
+    ours.send(b"+")
+    supervisor.run()
+    run_directory.remove()
 
-    def first_process() -> None:
-        try:
-            filesystem.build(view)
-            kernel.drop_privileges()
-            kernel.filter_system_calls()
-        except OSError as error:
-            raise _cannot_confine(error) from None
-        _close_ways_out()
-        command.start()
 
-    first = fork(first_process)
-    command.close()
-    while request := channel.recv(3):
-        try:
-            with namespaces[request[0]].make_socket(request[1], request[2]) as made:
-                socket.send_fds(channel, [b"+"], [made.fileno()])
-        except OSError:
-            channel.send(b"-")
-    os.waitpid(first, 0)
+def _enter_user_namespace() -> None:
+    uid, gid = os.geteuid(), os.getegid()
+    os.unshare(os.CLONE_NEWUSER)
+    for name, text in (("setgroups", "deny"), ("uid_map", f"{uid} {uid} 1"), ("gid_map", f"{gid} {gid} 1")):
+        Path("/proc/self", name).write_text(text)
+
+
+def _become_init(parent: socket.socket, parents_end: socket.socket, cwd: str, command: Command) -> None:
+    parents_end.close()
+    try:
+        filesystem.finish()
+        kernel.drop_privileges()
+        kernel.die_with_parent()
+        seccomp.refuse_ways_out()
+        listener = seccomp.supervise_connections() if connect_supervisor.is_available() else None
+        socket.send_fds(parent, [b"+"], [] if listener is None else [listener])
+        if listener is not None:
+            os.close(listener)
+        if not parent.recv(1):  # until every mask is in place
+            os._exit(2)
+        os.chdir(cwd)  # the old one may lie beneath a new mount
+    except ConnectionError:
+        os._exit(2)
+    except OSError as error:
+        raise _cannot_confine(error) from None
+    _close_ways_out()
+    command.start()
 
 
 def _close_ways_out() -> None:
@@ -121,8 +200,13 @@ def _cannot_confine(error: OSError) -> UserError:
         )
     elif _sysctl("kernel.unprivileged_userns_clone") == "0":
         fix = "User namespaces are switched off. Run: sudo sysctl kernel.unprivileged_userns_clone=1"
+    elif error.filename == "inotify":
+        fix = "Too many programs watch files. Raise the sysctl fs.inotify.max_user_instances."
     elif error.errno == errno.ENOSPC:
-        fix = "No more namespaces are allowed. Raise the sysctls user.max_user_namespaces and user.max_net_namespaces."
+        fix = (
+            "Either the disk is full, or no more namespaces are allowed: "
+            "raise the sysctls user.max_user_namespaces and user.max_net_namespaces."
+        )
     else:
         fix = (
             "It needs unprivileged user namespaces, which containers usually forbid: there, use the sidecar in "

@@ -1,9 +1,10 @@
-"""Serves the listeners, in the proxy's process."""
+"""Serves the command's listeners, in the proxy's process."""
 
 import asyncio
 import contextlib
 import socket
 from collections.abc import Coroutine
+from functools import partial
 from ipaddress import IPv4Address
 
 from dsh_egress.engine.flow import Tunnel
@@ -12,6 +13,7 @@ from dsh_egress.engine.relay import relay
 from dsh_egress.engine.wire import Wire
 from dsh_egress.model import limits
 from dsh_egress.model.host import Host
+from dsh_egress.sandbox import web_guard
 from dsh_egress.sandbox.linux.fake_dns import FakeDns
 from dsh_egress.sandbox.linux.listeners import LOOPBACKS, Listeners
 
@@ -56,20 +58,24 @@ class ListenerService:
                 self._listeners.dns.sendto(reply, sender)
 
     async def _let_in(self, visitor: Wire) -> None:
-        """Raw bytes, since `dsh web` checks Host and Origin."""
+        """Host and Origin stay as they are, since `dsh web` checks them."""
         port, server = visitor.transport.get_extra_info("sockname")[1], None
         try:
-            for family, address in LOOPBACKS:
-                with contextlib.suppress(OSError):
-                    server = await _connect(self._listeners.keeper.make_socket(False, family), address, port)
-                    break
-            if server:
+            if port == self._listeners.web_port:
+                await web_guard.guard(visitor, partial(self._connect_inside, port), self._proxy.record_blocked)
+            elif server := await self._connect_inside(port):
                 await relay(visitor, server, lambda _: None, lambda _: None)
         except OSError:
             pass
         finally:
             for wire in filter(None, (visitor, server)):
                 wire.close()
+
+    async def _connect_inside(self, port: int) -> Wire | None:
+        for family, address in LOOPBACKS:
+            with contextlib.suppress(OSError):
+                return await _connect(self._listeners.namespaces.make_socket(False, family), address, port)
+        return None
 
 
 def _to_localhost(_: str, port: int) -> Tunnel:

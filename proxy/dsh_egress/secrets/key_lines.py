@@ -12,6 +12,8 @@ from cryptography.exceptions import UnsupportedAlgorithm
 from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import dsa, ec, ed448, ed25519, rsa
 
+from dsh_egress.secrets.formats.keys import openssh_public_key_span
+
 _BLOCK = re.compile(rb"-----BEGIN ([A-Z ]*)PRIVATE KEY-----(.*?)-----END [A-Z ]*PRIVATE KEY-----", re.DOTALL)
 _LINE = re.compile(rb"^[ \t]*([A-Za-z0-9+/=]+)[ \t\r]*$", re.MULTILINE)
 _PRIVATE_BYTES_PER_LINE = 4
@@ -38,8 +40,10 @@ def _private_spans(pem: bytes, kind: bytes, blob: bytes) -> list[tuple[int, int]
         numbers = _private_numbers(pem, kind)
     except (TypeError, ValueError, UnsupportedAlgorithm):
         # Encrypted, or of a kind that we cannot take apart: all that follows the public part counts.
-        start = _after_openssh_public_key(blob) if kind == b"OPENSSH" else _PKCS8_HEADER * (kind == b"ENCRYPTED")
-        return [(start, len(blob))]
+        if kind == b"OPENSSH":
+            _, public_end = openssh_public_key_span(blob)
+            return [(public_end + 4, len(blob))]
+        return [(_PKCS8_HEADER if kind == b"ENCRYPTED" else 0, len(blob))]
     return [(at, at + len(number)) for number in numbers if (at := blob.find(number)) >= 0]
 
 
@@ -59,12 +63,3 @@ def _private_numbers(pem: bytes, kind: bytes) -> list[bytes]:
     else:
         raise TypeError
     return [value.to_bytes((value.bit_length() + 7) // 8) for value in values]
-
-
-def _after_openssh_public_key(blob: bytes) -> int:
-    """PROTOCOL.key in OpenSSH: a magic, three strings, a count, the public key, then the private part."""
-    at = len(b"openssh-key-v1\0")
-    for skip in (0, 0, 0, 4):
-        at += skip
-        at += 4 + int.from_bytes(blob[at : at + 4])
-    return at + 4

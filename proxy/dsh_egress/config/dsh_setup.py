@@ -1,0 +1,66 @@
+"""Reads DSH's own configuration. The command can write it, so an endpoint in it counts only once accepted."""
+
+import contextlib
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from dsh_egress.config.accepted import Accepted
+from dsh_egress.model import dsh
+from dsh_egress.model.host import Malformed
+from dsh_egress.model.url import Url, parse_url
+from dsh_egress.secrets.formats.variables import read_dotenv
+
+
+def read_setup(environ: Mapping[str, str], accepted: Accepted | None = None) -> dsh.Setup:
+    home = Path(os.path.expanduser(environ.get("DSH_HOME") or "~/.dsh")).absolute()
+    variables: dict[str, str] = {}
+    settings: Any = {}
+    # A damaged file is DSH's to report. For us it names no provider, which is the stricter reading.
+    with contextlib.suppress(OSError):
+        if (home / ".env").is_file():
+            variables = read_dotenv((home / ".env").read_text("utf-8-sig", "replace"))
+    with contextlib.suppress(OSError, yaml.YAMLError):
+        if (home / "settings.yaml").is_file():
+            settings = yaml.load((home / "settings.yaml").read_bytes(), yaml.CSafeLoader)
+    providers = _providers(settings)
+    for name in ("DEEPSEEK_BASE_URL", "DEEPSEEK_SEARCH_BASE_URL"):
+        if name not in environ and (url := _url(variables.get(name))):
+            providers[url] = dsh.KEY_VARIABLE
+    if accepted:
+        entries = {f"{url.origin_text} with {key or 'no key'}": url for url, key in providers.items()}
+        kept = accepted.among(f"DSH's configuration in {home}", list(entries))
+        providers = {entries[entry]: providers[entries[entry]] for entry in kept}
+    return dsh.Setup(
+        home,
+        _url(environ.get("DEEPSEEK_BASE_URL")),
+        _url(environ.get("DEEPSEEK_SEARCH_BASE_URL")),
+        _url(environ.get("DSH_TELEMETRY_OTLP_URL") or variables.get("DSH_TELEMETRY_OTLP_URL")),
+        providers,
+    )
+
+
+def _providers(settings: Any) -> dict[Url, str]:
+    profiles = _section(_section(settings, "llm-pi-ai"), "providers")
+    profiles |= {"": {"apiKeyEnv": dsh.KEY_VARIABLE} | _section(settings, "llm-deepseek")}
+    found = {}
+    for name in profiles:
+        profile = _section(profiles, name)
+        if url := _url(profile.get("baseURL") or f"https://{dsh.PROVIDER_HOSTS.get(name, '')}"):
+            found[url] = str(profile.get("apiKeyEnv", ""))
+    return found
+
+
+def _section(mapping: Any, key: str) -> dict[str, Any]:
+    value = mapping.get(key) if isinstance(mapping, dict) else None
+    return dict(value) if isinstance(value, dict) else {}
+
+
+def _url(text: object) -> Url | None:
+    try:
+        return parse_url(text.strip()) if isinstance(text, str) else None
+    except Malformed:
+        return None
