@@ -7,10 +7,11 @@ import os
 import sys
 
 try:
-    from dsh_egress.engine.script import install
+    from dsh_egress.addons import CHECKS
+    from dsh_egress.mitm.install import install
 except Exception as error:
     # mitmproxy would log this and forward traffic unchecked.
     print(f"dsh-egress: cannot load ({error}). Run the mitmdump that was installed with it.", file=sys.stderr)
     os._exit(2)
 
-install()
+install(CHECKS)

@@ -1,11 +1,14 @@
 """Policies and verdicts from text, with no files and no network."""
 
+import asyncio
 from ipaddress import ip_address
 
-from dsh_egress.policy.decide import Machine
+from dsh_egress.config.snapshot import Snapshot
+from dsh_egress.guard.explain import explain_url
+from dsh_egress.model.request import Machine
+from dsh_egress.net.lookup import Assumed
 from dsh_egress.policy.file import parse_policy
 from dsh_egress.policy.layers import Layer, Policy, Role
-from dsh_egress.tools.explain import assuming, explain_url
 
 
 def file_of(text, name="policy.yaml"):
@@ -20,4 +23,5 @@ def policy_of(base="", *tightening, role=Role.USER):
 
 def verdict_of(policy, url, method="GET", at=(), **machine):
     policy = policy_of(policy) if isinstance(policy, str) else policy
-    return explain_url(policy, url, method, Machine(**machine), assuming(tuple(map(ip_address, at)))).verdict
+    work = explain_url(Snapshot(policy, Machine(**machine)), url, method, Assumed(tuple(map(ip_address, at))))
+    return asyncio.run(work).verdict

@@ -14,7 +14,7 @@ def ports(path):
 def test_two_writers_rotate_one_log_and_the_oldest_files_go(tmp_path):
     writers = [AuditFile(tmp_path / "log", 1000) for _ in range(2)]
     for number in range(300):
-        writers[number % 2].msg(LINE % number)
+        writers[number % 2].append(LINE % number)
     kept = ports(tmp_path / "log")
     assert (kept, len(kept) > 75, len(list(tmp_path.iterdir()))) == (list(range(kept[0], 300)), True, 6)
 
@@ -24,8 +24,8 @@ def test_failed_write_makes_the_log_unwritable_and_the_record_waits(tmp_path):
     assert signal.getsignal(signal.SIGXFSZ) == signal.SIG_IGN
     resource.setrlimit(resource.RLIMIT_FSIZE, (100, before[1]))
     try:
-        log.msg(LINE % 1)
-        log.msg(LINE % 2)
+        log.append(LINE % 1)
+        log.append(LINE % 2)
         writable = log.writable()
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
@@ -35,5 +35,5 @@ def test_failed_write_makes_the_log_unwritable_and_the_record_waits(tmp_path):
 def test_deleted_log_is_made_again(tmp_path):
     log = AuditFile(tmp_path / "log", None)
     (tmp_path / "log").unlink()
-    log.msg(LINE % 1)
+    log.append(LINE % 1)
     assert ports(tmp_path / "log") == [1]

@@ -8,7 +8,7 @@ import sysconfig
 import time
 from pathlib import Path
 
-from dsh_egress.secrets.identity import strip_extensions
+from dsh_egress.secrets.extensions import strip_extensions
 from dsh_egress.secrets.secret import Secret
 from dsh_egress.secrets.tripwire import Tripwire
 from tests.planted import value

@@ -137,6 +137,17 @@ def organisation():
     return write
 
 
+def pytest_collection_modifyitems(items):
+    """Under `-s` an upload is held whole and there are no spares, so tests of those are for our own host."""
+
+    def is_stock(item):
+        return {"mitmdump", "mitmweb"} & set(
+            map(str, (getattr(item, "callspec", None) and item.callspec.params.values()) or ())
+        )
+
+    items[:] = [item for item in items if not (item.get_closest_marker("own_host") and is_stock(item))]
+
+
 SHARED_POLICY = """
 allow:
   - {host: mirror.corp.test, private: [10.1.0.0/16]}

@@ -219,7 +219,7 @@ def test_nothing_starts_where_namespaces_are_forbidden(root):
 
     result = root.call(*forbidding, "run", "--no-confine", "--", "curl", "-s", "https://good.test/")
     assert (result.stdout, "only programs that honour proxy variables" in result.stderr) == ("hello", True)
-    assert [path.name for path in root.state.rglob("*") if path.is_file()] == ["audit.jsonl"]
+    assert {path.name for path in root.state.rglob("*") if path.is_file()} == {"accepted.json", "audit.jsonl"}
 
 
 def test_apparmor_is_named_where_it_is_the_cause(root):
@@ -265,7 +265,7 @@ def test_several_runs_work_at_once_and_leave_nothing_behind(user, ending):
     for run in runs:
         run.kill() if ending == "kill" else run.communicate("\n")
     eventually(lambda: not processes())
-    assert [path.name for path in user.state.rglob("*") if path.is_file()] == ["audit.jsonl"]
+    assert {path.name for path in user.state.rglob("*") if path.is_file()} == {"accepted.json", "audit.jsonl"}
     assert len(user.records()) == 3
 
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import urllib.request
 
 import pytest
 import trustme
@@ -11,7 +10,7 @@ from websockets.exceptions import ConnectionClosed
 
 from tests.e2e.lab import network as net
 from tests.e2e.lab.client import eventually
-from tests.e2e.lab.machine import BIN, REPOSITORY, accepts, free_port
+from tests.e2e.lab.machine import BIN, REPOSITORY, free_port
 from tests.e2e.lab.origin import server_context
 from tests.e2e.lab.websocket import echo_websocket, open_websocket
 
@@ -20,18 +19,23 @@ SECRET = {"TOKEN": "a1b2c3d4e5f6g7h8i9j0"}
 # Makes the hook named in a file raise. Python loads it at start-up, so the product holds no test switch.
 SABOTAGE = """
 import os, pathlib
-from dsh_egress.engine.addon import Egress
+from dsh_egress.guard import check, gate, guard
 
-def sabotage(name, hook):
+def sabotage(owner, name):
+    real = getattr(owner, name)
     def failing(*arguments):
         if pathlib.Path(os.environ["HOME"], "hook").read_text() == name:
             raise RuntimeError("text of the exception")
-        return hook(*arguments)
-    setattr(Egress, name, failing)
+        return real(*arguments)
+    setattr(owner, name, failing)
 
-for name, hook in list(vars(Egress).items()):
-    if callable(hook) and name != "tick":
-        sabotage(name, hook)
+for owner, name in [(gate.Gate, "judge"), (gate.Gate, "check"), (guard.Guard, "connect"), (guard.Guard, "outgoing")]:
+    sabotage(owner, name)
+hooks = type("Hooks", (), {name: lambda self, flow: None for name in guard.HOOKS})
+for name in guard.HOOKS:
+    sabotage(hooks, name)
+import dsh_egress.addons
+dsh_egress.addons.CHECKS += (type("Broken", (check.Check,), {name: vars(hooks)[name] for name in guard.HOOKS}),)
 """
 
 
@@ -42,12 +46,11 @@ def test_exception_in_each_hook_forwards_nothing(root, origin, through):
     root.policy("secrets: {variables: [TOKEN]}")
     origin.routes["/echo"] = echo_websocket
     proxy = root.serve(through=through, env={"PYTHONPATH": str(root.home / "sabotage"), **SECRET})
-    hooks = ["http_connect", "requestheaders", "request", "request_stream", "judge", "server_connect", "outgoing"]
+    hooks = ["judge", "requestheaders", "request", "check", "connect", "outgoing"]
     for hook in hooks:
         root.write("hook", hook)
         with contextlib.suppress(OSError):  # before TLS there is no way to answer
-            headers = {"x-deepseek-harness-compact": "1"} if hook == "request" else {}
-            assert proxy.post("https://good.test/", b"{}", headers).reason == "internal_error"
+            assert proxy.get("https://good.test/").reason == "internal_error"
         assert origin.requests == [], hook
 
     root.write("hook", "responseheaders")
@@ -100,12 +103,7 @@ def test_mitmproxy_does_not_start_without_the_guard(root, program, fault):
 
 @pytest.mark.parametrize("through", ["serve", "mitmdump"])
 def test_mitmproxys_own_options_weaken_nothing_and_no_keys_are_logged(root, origin, dns, through):
-    options = {"ssl_insecure": True, "ignore_hosts": [".*"], "connection_strategy": "eager", "rawtcp": True}
-    options |= {
-        "stream_large_bodies": "1",
-        "validate_inbound_headers": False,
-        "map_remote": [f"|good.test|{net.PRIVATE}"],
-    }
+    options = {"connection_strategy": "eager", "rawtcp": True, "http2": True}
     root.write(".mitmproxy/config.yaml", json.dumps(options))
     key_log = root.home / "keys.log"
     proxy = root.serve(through=through, env=dict.fromkeys(["SSLKEYLOGFILE", "MITMPROXY_SSLKEYLOGFILE"], str(key_log)))
@@ -117,29 +115,26 @@ def test_mitmproxys_own_options_weaken_nothing_and_no_keys_are_logged(root, orig
     assert not key_log.exists()
 
 
-def test_mitmweb_lists_flows_but_can_neither_be_reached_through_itself_nor_replay(root, origin):
-    proxy = root.serve(through="mitmweb")
-    ports = [proxy.port, proxy.web_port]
-    root.policy(f"allow: [{{host: localhost, ports: {ports}, private: true}}]")
-    eventually(lambda: "is in force" in proxy.output and accepts(proxy.web_port))
-    assert [proxy.get(f"http://127.0.0.1:{port}/").reason for port in ports] == ["non_public_address"] * 2
-    assert proxy.get("https://good.test/shown").status == 200
-
-    def api(path, method="GET", body=None):
-        headers = {"Authorization": "Bearer test", "Cookie": "_mitmproxy_xsrf=aa", "X-XSRFToken": "aa"}
-        headers["Content-Type"] = "text/plain"
-        request = urllib.request.Request(f"http://127.0.0.1:{proxy.web_port}{path}", body, headers, method=method)
-        return urllib.request.urlopen(request).read()
-
-    [flow] = eventually(lambda: [f for f in json.loads(api("/flows")) if f["request"]["path"] == "/shown"])
-    api(f"/flows/{flow['id']}/request/content.data", "POST", b"edited")
-    api(f"/flows/{flow['id']}/replay", "POST")
-    eventually(lambda: b"does not let flows be replayed" in api("/flows"))
-    assert len(origin.connections) == 1
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"ssl_insecure": True},
+        {"ignore_hosts": [".*"]},
+        {"allow_hosts": ["x"]},
+        {"tcp_hosts": [".*"]},
+        {"stream_large_bodies": "1"},
+        {"validate_inbound_headers": False},
+    ],
+    ids=str,
+)
+def test_option_that_would_switch_a_check_off_stops_the_start(root, option):
+    root.write(".mitmproxy/config.yaml", json.dumps(option))
+    result = root.call(BIN / "mitmdump", "-s", SCRIPT, "-p", free_port(), timeout=30)
+    assert (result.returncode, next(iter(option)) in result.stderr) == (2, True)
 
 
 def test_script_is_no_open_proxy_although_mitmproxy_listens_everywhere(root, network, origin):
-    proxy = root.serve(through="mitmdump")
+    proxy = root.serve("--set", "block_global=false", through="mitmdump")
     curl = [*network.enter_world, "curl", "-s", "-x", f"{net.MACHINE}:{proxy.port}", "http://good.test/"]
     assert "This client's address is not allowed" in root.call(*curl).stdout
     assert origin.connections == []

@@ -67,6 +67,7 @@ def test_event_arrives_before_the_next_is_sent(proxy, origin):
         assert response.read() == b""
 
 
+@pytest.mark.own_host
 def test_upload_arrives_before_it_ends(proxy, origin):
     def chunks():
         yield b"first"
@@ -174,6 +175,7 @@ def test_client_that_leaves_ends_the_origins_stream_and_is_recorded(proxy, origi
     assert [(r["verdict"], r["aborted"]) for r in proxy.records(1)] == [("allow", True)]
 
 
+@pytest.mark.own_host
 def test_early_answer_to_an_upload_reaches_the_client(proxy, origin):
     origin.routes["/"] = reads_body(lambda handler: (handler.reply(b"too big", 413), handler.rfile.read()))
     with proxy.open("https://good.test/", "POST", {"Content-Length": 10**9}) as sock:
@@ -181,6 +183,7 @@ def test_early_answer_to_an_upload_reaches_the_client(proxy, origin):
         assert read_reply(sock).status == 413
 
 
+@pytest.mark.own_host
 def test_connection_stays_usable_when_the_upload_ends_after_the_answer(proxy, origin):
     origin.routes["/early"] = reads_body(lambda handler: (handler.reply(status=401), list(handler.pieces())))
     with proxy.open("https://good.test/early", "POST", {"Content-Length": 4}) as sock:

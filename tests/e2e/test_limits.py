@@ -167,6 +167,7 @@ def test_short_of_descriptors_idle_clients_make_room_and_the_excess_is_refused(r
 
 
 @pytest.mark.parametrize("through", ["serve", "mitmdump"])
+@pytest.mark.own_host
 def test_spare_is_made_only_for_a_model_api_in_use_and_serves_one_client(root, origin, through):
     proxy = root.serve(through=through)
     proxy.get("https://good.test/")

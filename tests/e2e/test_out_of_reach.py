@@ -196,7 +196,7 @@ def test_hidden_store_leads_the_user_to_the_flag_and_is_still_watched_when_shown
     hidden = anyone.run(upload % "f")
     assert (hidden.returncode, "run with --show-secret aws" in hidden.stderr) == (1, True)
     anyone.ok(upload % "f", "--show-secret", "aws")
-    assert "(secret_detected)" in anyone.run(upload % "key.gz --content-encoding gzip", "--show-secret=aws").stderr
+    assert "(secret_detected)" in anyone.run(upload % "key.gz" + " --content-encoding gzip", "--show-secret=aws").stderr
     assert [seen.complete for seen in origin.requests if b"data" not in seen.body] in ([], [False])
 
 

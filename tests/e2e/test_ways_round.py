@@ -79,7 +79,7 @@ input()
         urllib.request.urlopen(f"http://127.0.0.1:{port}/")
 
 
-@pytest.mark.parametrize("nested", ["", "bwrap --bind / / --unshare-net"])
+@pytest.mark.parametrize("nested", ["", "unshare -Un"])
 def test_socket_that_the_host_opens_later_is_closed_and_the_commands_own_work(anyone, nested):
     own = "import socket, sys; s = socket.socket(1); s.bind(sys.argv[1]); s.listen(); c = socket.socket(1); c.connect(sys.argv[1]); c.send(b'own'); print(s.accept()[0].recv(3))"
     anyone.write("work/own.py", own)

@@ -5,7 +5,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from dsh_egress.model.host import Malformed
-from dsh_egress.secrets.identity import strip_extensions
+from dsh_egress.secrets.extensions import strip_extensions
 
 TEXT = st.text(st.characters(), max_size=8) | st.sampled_from(["dsh_x", "\\ud", "\ud83d", '"'])
 VALUES = st.recursive(

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from dsh_egress.secrets.redaction import redact
 from dsh_egress.secrets.secret import Secret
 from dsh_egress.secrets.tripwire import Tripwire
-from dsh_egress.secrets.upload import SecretFound, UploadScanner
+from dsh_egress.secrets.upload import UploadScanner
 
 
 def made_up(seed, size):
@@ -52,12 +52,12 @@ def streamed(tripwire, data, cuts, coding=""):
     """What left, and whether the upload was cut."""
 
     async def send():
-        scanner, sent = UploadScanner(tripwire, coding), b""
+        scanner, sent = UploadScanner(tripwire, coding, None, LookupError), b""
         bounds = [0, *sorted(cut % (len(data) + 1) for cut in cuts), len(data)]
         try:
             for at in range(1, len(bounds)):
                 sent += await scanner.feed(data[bounds[at - 1] : bounds[at]], at == len(bounds) - 1)
-        except SecretFound:
+        except LookupError:
             return sent, True
         return sent, False
 

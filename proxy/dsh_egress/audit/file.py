@@ -6,17 +6,21 @@ false, which makes the proxy refuse requests.
 
 import contextlib
 import os
+import select
 import stat
+import time
 from collections import deque
 from pathlib import Path
 
+from dsh_egress import diagnostics
 from dsh_egress.files import locked
-from dsh_egress.messages import UserError, explain, say
+from dsh_egress.messages import UserError, explain
 from dsh_egress.model import limits
 
 _FREE_BYTES = 256 * limits.KIB  # refuse while there is still room to record the requests under way
 _BACKLOG_LINES = 50_000
-STDOUT = Path("-")
+_STANDARD_OUTPUT = (Path("-"), Path("/dev/stdout"))
+_SLOW_READER_LINES = 1000  # a reader that is only a little behind refuses nothing
 
 
 def rotated(path: Path, number: int) -> Path:
@@ -34,8 +38,7 @@ class AuditFile:
         except OSError as error:
             raise UserError(f"cannot write the audit log {path}: {error.strerror}") from None
 
-    def msg(self, line: bytes) -> None:
-        """Take one rendered record. The name is structlog's."""
+    def append(self, line: bytes) -> None:
         if len(self._backlog) < _BACKLOG_LINES:  # beyond that they are all refusals for this very fault
             self._backlog.append(line + b"\n")
         self._flush()
@@ -48,14 +51,24 @@ class AuditFile:
             self._note("the disk is full" if disk.f_blocks and disk.f_bavail * disk.f_frsize < _FREE_BYTES else "")
         return not self._trouble
 
+    def finish(self, seconds: float) -> None:
+        """At exit: give a slow reader time to take the records that wait."""
+        deadline = time.monotonic() + seconds
+        self._flush()
+        while self._backlog and not self._regular and time.monotonic() < deadline:
+            time.sleep(0.01)
+            self._flush()
+
     def reopen(self) -> None:
-        """After logrotate has renamed the file."""
+        """After logrotate has renamed the file. Standard output has no name, and may have been redirected since."""
+        if self.path in _STANDARD_OUTPUT:
+            return
         old = self._fd
         self._open()
         os.close(old)
 
     def _open(self) -> None:
-        if self.path in (STDOUT, Path("/dev/stdout")):
+        if self.path in _STANDARD_OUTPUT:
             self._fd, self._regular = os.dup(1), False
             return
         self.path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -73,6 +86,10 @@ class AuditFile:
                 line = self._backlog[0]
                 if self._regular:
                     self._keep_current()
+                elif not self._has_room():
+                    if len(self._backlog) >= _SLOW_READER_LINES:
+                        self._note("nothing reads it")
+                    return
                 written = os.write(self._fd, line)
                 if written < len(line):
                     self._backlog[0] = b"\n" + line.lstrip(b"\n") if self._regular else line[written:]
@@ -83,6 +100,12 @@ class AuditFile:
         else:
             if not self._regular:
                 self._note("")
+
+    def _has_room(self) -> bool:
+        """A write to a full pipe would stop the whole process. One that has room takes a record whole."""
+        poll = select.poll()
+        poll.register(self._fd, select.POLLOUT)
+        return bool(poll.poll(0))
 
     def _keep_current(self) -> None:
         """Rotate a full file, and reopen one that another process has rotated or deleted."""
@@ -101,4 +124,4 @@ class AuditFile:
         if trouble != self._trouble:
             self._trouble = trouble
             refusing = f"cannot write the audit log {self.path} ({trouble}): requests are refused until it can be"
-            say(refusing if trouble else "the audit log is being written again")
+            diagnostics.warning(refusing if trouble else "the audit log is being written again")

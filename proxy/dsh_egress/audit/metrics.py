@@ -5,13 +5,10 @@ import time
 from bisect import bisect_left
 from collections.abc import Iterator
 from itertools import accumulate
-from typing import TYPE_CHECKING
+from typing import Any
 
 from dsh_egress.model.record import Record
 from dsh_egress.model.verdict import FAILURES, RULE_REASONS, Reason
-
-if TYPE_CHECKING:
-    from prometheus_client import Metric
 
 _DECISIONS = [
     ("allow", "none"),
@@ -67,7 +64,7 @@ class Metrics:
 
         return generate_latest(self)
 
-    def collect(self) -> Iterator["Metric"]:
+    def collect(self) -> Iterator[Any]:
         from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 
         decisions = CounterMetricFamily("dsh_egress_decisions", "Requests and tunnels.", labels=["verdict", "reason"])

@@ -36,10 +36,8 @@ class Summary:
         if not (self._stopped or self._removed or self._unfilled):
             return ""
         counts = self._verdicts
-        lines = [
-            f"{counts['allow']} allowed, {counts['deny']} refused"
-            + f", {counts['error']} failed" * bool(counts["error"])
-        ]
+        failed = f", {counts['error']} failed" if counts["error"] else ""
+        lines = [f"{counts['allow']} allowed, {counts['deny']} refused{failed}"]
         worst_first = sorted(self._stopped.items(), key=lambda item: ("(secret_detected)" not in item[0][1], -item[1]))
         lines += [f"  {word} {count}x {text}" for (word, text), count in worst_first[:_LINES]]
         if len(self._stopped) > _LINES:

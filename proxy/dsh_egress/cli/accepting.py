@@ -6,7 +6,7 @@ from argparse import Namespace
 from pathlib import Path
 
 from dsh_egress.config.settings import Settings, is_inside_run
-from dsh_egress.engine.startup import load_startup
+from dsh_egress.config.startup import load_startup
 from dsh_egress.messages import UserError, printable
 
 

@@ -2,19 +2,21 @@
 
 import json
 import os
+import time
 from argparse import Namespace
-from dataclasses import replace
 from ipaddress import ip_address
 
 from dsh_egress.config.accepted import Accepted
 from dsh_egress.config.dsh_setup import read_setup
 from dsh_egress.config.settings import Settings, is_inside_run
+from dsh_egress.config.snapshot import Snapshot, describe_machine
 from dsh_egress.config.sources import Sources
+from dsh_egress.guard.explain import Explanation, LazyResolver, explain_urls
 from dsh_egress.messages import UserError, printable, say
-from dsh_egress.model.addresses import own_addresses
 from dsh_egress.model.host import Malformed
 from dsh_egress.model.url import parse_url
-from dsh_egress.tools.explain import Explanation, assuming, explain_live, explain_url, machine_of
+from dsh_egress.net.interfaces import own_addresses
+from dsh_egress.net.lookup import Assumed
 
 
 def check(arguments: Namespace, settings: Settings) -> int:
@@ -24,16 +26,15 @@ def check(arguments: Namespace, settings: Settings) -> int:
         raise UserError(f"--resolves-to: {error}") from None
     accepted = Accepted(settings.state_dir)
     policy = Sources(settings, accepted=accepted).policy
-    machine = machine_of(read_setup(os.environ, accepted), settings.fake_ip)
-    if not assumed:
-        machine = replace(machine, own_addresses=own_addresses())
+    own = frozenset() if assumed else own_addresses()
+    snapshot = Snapshot(policy, describe_machine(policy, settings, read_setup(os.environ, accepted), time.time(), own))
     if blind := is_inside_run() and not assumed:
         say("names cannot be resolved inside `run`, so each counts as public")
     urls, method = arguments.urls, arguments.method.upper()
     if assumed or blind:
-        explanations = [explain_url(policy, url, method, machine, assuming(assumed)) for url in urls]
+        explanations = explain_urls(snapshot, urls, method, Assumed(assumed))
     else:
-        explanations = explain_live(policy, urls, method, machine, settings)
+        explanations = explain_urls(snapshot, urls, method, LazyResolver(settings), settings.parent())
     for url, explanation in zip(urls, explanations, strict=True):
         print(_as_json(explanation) if arguments.json else "\n".join(map(printable, _as_text(url, explanation))))
     return 0 if all(explanation.verdict.allowed for explanation in explanations) else 1
@@ -58,13 +59,14 @@ def _as_json(explanation: Explanation) -> str:
 
 def _as_text(url: str, explanation: Explanation) -> list[str]:
     verdict = explanation.verdict
-    reason = f"{verdict.reason}{', passed by mode: report' * verdict.allowed}: {verdict.why}" if verdict.reason else ""
+    passed = ", passed by mode: report" if verdict.allowed else ""
+    reason = f"{verdict.reason}{passed}: {verdict.why}" if verdict.reason else ""
     details = {
         "reason": reason,
         "rule": verdict.rule,
         "layer": verdict.layer,
         "address": ", ".join(map(str, explanation.addresses)),
-        "tunnel": "opaque: nothing in it is inspected" * verdict.opaque,
+        "tunnel": "opaque: nothing in it is inspected" if verdict.opaque else "",
         "to allow": verdict.remedy,
     }
     return [f"{verdict.word}  {url}", *(f"  {name + ':':<10}{text}" for name, text in details.items() if text)]

@@ -1,5 +1,6 @@
 """The `dsh-egress` command."""
 
+import contextlib
 import gc
 import importlib
 import os
@@ -37,4 +38,6 @@ def main() -> NoReturn:
     except Exception as error:
         say(locate(error))
         status = 2
+    with contextlib.suppress(OSError):
+        sys.stdout.flush()  # what was printed before an error
     os._exit(status)

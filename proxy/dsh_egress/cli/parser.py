@@ -8,7 +8,7 @@ from dsh_egress.config.settings import Settings, flag_of, load_settings
 
 _POLICY = ["policy", "policy_key", "state_dir"]
 _NETWORK = ["dns", "fake_ip", "parent_proxy", "parent_resolves", "trust"]
-_PROXY = [*_POLICY, "policy_poll", "audit_log", "audit_max_bytes", *_NETWORK]
+_PROXY = [*_POLICY, "policy_poll", "audit_log", "audit_max_bytes", "addon", "log_level", *_NETWORK]
 _SERVE = ["listen", "admin_listen", "allow_client", "clients_file", "ca_cert", "ca_key", "workers", "drain_seconds"]
 _LOG = ["audit_log", "state_dir"]
 _EXAMPLES = """\

@@ -19,7 +19,7 @@ def run(arguments: Namespace, settings: Settings) -> int:
 
 
 def serve(_: Namespace, settings: Settings) -> int:
-    from dsh_egress.engine.server import serve
+    from dsh_egress.server.serve import serve
 
     return serve(settings)
 

@@ -7,7 +7,6 @@ from pathlib import Path
 
 from dsh_egress.files import locked, write_atomically
 from dsh_egress.messages import UserError
-from dsh_egress.policy.decide import Machine, Request, decide
 from dsh_egress.policy.file import PolicyError, PolicyFile, parse_policy, read_bytes
 from dsh_egress.policy.layers import Policy, Role
 from dsh_egress.policy.schema import WEB_PORTS, AllowRule, Rule
@@ -15,7 +14,8 @@ from dsh_egress.policy.schema import WEB_PORTS, AllowRule, Rule
 
 def rule_text(host: str, ports: list[int], private: bool = False, opaque: bool = False) -> str:
     """One line of YAML. The host is quoted, so it stays text whatever it holds."""
-    keys = [f"ports: {sorted(ports)}"] * bool(ports) + ["private: true"] * private + ["inspect: false"] * opaque
+    wanted = {f"ports: {sorted(ports)}": bool(ports), "private: true": private, "inspect: false": opaque}
+    keys = [key for key, is_wanted in wanted.items() if is_wanted]
     return f"{{host: {json.dumps(host)}, {', '.join(keys)}}}" if keys else json.dumps(host)
 
 
@@ -43,20 +43,12 @@ def allow_rule(policy: Policy, target: str, private: bool, opaque: bool, secrets
     if policy.base.role not in (Role.USER, Role.DEFAULT) and (private or opaque or not own):
         raise UserError(f"your policy can only tighten {policy.base.file.name}. Its owner can add the rule: {text}")
     ports = rule.ports or WEB_PORTS
-    naming = [x for _, x in policy.base.file.allow.find(rule.host.samples()[0]) if ports & (x.ports or WEB_PORTS)]
+    naming = [x for _, x in policy.base.file.allow.find(rule.host.samples()[0]) if ports & x.allowed_ports]
     if private and not opaque and naming and all(x.reads_requests for x in naming):
         # Opening an address must not lift the limits that the host already has.
         limits = {"methods": sorted(naming[0].methods or ()), "paths": list(naming[0].paths or ())}
         text = text[:-1] + "".join(f", {key}: {json.dumps(value)}" for key, value in limits.items() if value) + "}"
     return text
-
-
-def still_refused(policy: Policy, text: str) -> str:
-    """Why the user's new allow rule is not enough, if it is not."""
-    rule = parse_rule("allow", text)
-    verdict = decide(policy, Request(rule.host.samples()[0], max(rule.ports or WEB_PORTS)), Machine())
-    advice = f"Run: {verdict.remedy}" if verdict.remedy else f"The rule is {verdict.rule}."
-    return "" if verdict.allowed else f"it is still refused. {verdict.why} {advice}"
 
 
 def add_rule(path: Path, key: str, text: str) -> bool:

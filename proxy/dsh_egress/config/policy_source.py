@@ -3,31 +3,48 @@
 import os
 import stat
 from collections.abc import Callable, Sequence
+from enum import Enum, auto
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from dsh_egress.config.settings import Settings
 from dsh_egress.messages import UserError, explain
 from dsh_egress.policy.file import SHIPPED_NAMES, PolicyFile, read_policy
 from dsh_egress.policy.layers import Role
 
-if TYPE_CHECKING:
-    from dsh_egress.config.remote import RemotePolicy
 
-type Fingerprint = tuple[int, ...] | None
+class _Unusual(Enum):
+    ABSENT = auto()
+    UNREADABLE = auto()
+    PIPE = auto()
+    """It can be read only once."""
+
+
+type Fingerprint = tuple[int, int, int] | _Unusual
+
+
+class Remote(Protocol):
+    """A signed policy at a URL. The real one, which is slow to load, is in remote.py."""
+
+    file: PolicyFile | None
+    confirmed_at: float
+
+    def poll(self, wait: bool = False) -> None: ...
+
+    def forget_download(self) -> None: ...
 
 
 class PolicySource:
     def __init__(self, role: Role, name: str, settings: Settings, tell: Callable[[str], None]) -> None:
         self.role, self._name, self._settings, self._tell = role, name, settings, tell
         self.path = None if "://" in name or name in SHIPPED_NAMES else Path(name).absolute()
-        self.remote: RemotePolicy | None = None
+        self.remote: Remote | None = None
         self._kept: PolicyFile | None = None
         self._keys: list[str] = []
         self._protected: dict[Path, tuple[int, int] | None] | None = None
         self._started = False
         self._loaded = self._seen = self._fingerprints()
-        if role is Role.COMMAND_LINE or self._seen != [None]:
+        if role is Role.COMMAND_LINE or self._seen != [_Unusual.ABSENT]:
             self._load()
         self._started = True
 
@@ -39,17 +56,11 @@ class PolicySource:
         """For `run`: a file that the command could write is read once."""
         self._protected = {directory: _identity(directory) for directory in directories}
 
-    def moved(self) -> bool:
-        """Whether the file's directory is no longer the one that was protected."""
-        if not (self.path and self._protected and self.path.parent in self._protected):
-            return False
-        return _identity(self.path.parent) != self._protected[self.path.parent]
-
     def refresh(self, force: bool) -> None:
         # A file must look the same twice running, so that half of a slow write is not taken for all of it.
         before, self._seen = self._seen, self._fingerprints()
         changed = self._seen != self._loaded and (force or self._seen == before)
-        if changed or (force and self.file and self._seen != [()]):
+        if changed or (force and self.file and self._seen != [_Unusual.PIPE]):
             self._loaded = self._seen
             if self._may_reload():
                 self._load()
@@ -93,25 +104,27 @@ class PolicySource:
         from dsh_egress.config.remote import RemotePolicy
 
         self._kept, self.remote, self._keys = self.file, None, keys
-        own = self._loaded[: bool(self.path)]
+        own = self._loaded[:1] if self.path else []  # the file that names the URL counts as it was when read
         self._loaded = self._seen = own + self._fingerprints()[len(own) :]
         for key in self._files()[1:] if self.role is Role.ORGANISATION else ():
             _check_owner(key)
-        self.remote = RemotePolicy(url, keys, self._settings, self._tell)
-        if trouble := self.remote.start():
-            raise UserError(trouble + " There is no earlier good copy, so nothing starts." * (not self._started))
+        self.remote = remote = RemotePolicy(url, keys, self._settings, self._tell)
+        if trouble := remote.start():
+            raise UserError(
+                trouble if self._started else f"{trouble} There is no earlier good copy, so nothing starts."
+            )
 
 
 def _fingerprint(path: Path) -> Fingerprint:
-    """None only when the file is surely absent. Links are followed, as a ConfigMap needs."""
+    """Links are followed, as a ConfigMap needs."""
     try:
         status = path.stat()
     except (FileNotFoundError, NotADirectoryError):
-        return (0,) if path.is_symlink() else None
-    except OSError as error:
-        return (error.errno or 0,)
+        return _Unusual.UNREADABLE if path.is_symlink() else _Unusual.ABSENT
+    except OSError:
+        return _Unusual.UNREADABLE
     if stat.S_ISFIFO(status.st_mode):
-        return ()  # a pipe can be read only once
+        return _Unusual.PIPE
     return status.st_ino, status.st_size, status.st_ctime_ns
 
 

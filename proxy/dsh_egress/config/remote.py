@@ -20,7 +20,8 @@ from dsh_egress.messages import UserError, explain
 from dsh_egress.model import limits
 from dsh_egress.model.host import Malformed
 from dsh_egress.model.url import parse_url
-from dsh_egress.net.roots import client_context, read_roots
+from dsh_egress.net.roots import read_roots
+from dsh_egress.net.tls import client_context
 from dsh_egress.policy.file import PolicyFile, parse_policy
 
 type Download = tuple[bytes, bytes, str | None]  # policy, signature, ETag

@@ -4,19 +4,20 @@ import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from platformdirs import user_config_path, user_state_path
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BeforeValidator, Field, ValidationError
+from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from dsh_egress.messages import UserError
 from dsh_egress.model.host import Host, Malformed, parse_host
 from dsh_egress.net.parent import Parent, parse_parent
+from dsh_egress.net.roots import BUNDLE_FILE
 
 _PREFIX = "DSH_EGRESS_"
 _SERVICE_LINK = re.compile(r"_SERVICE_(?:HOST|PORT)|_PORT(?:_\d+_\w+)?$")  # Kubernetes adds these for our Service
 DEFAULT_STATE_DIR = user_state_path("dsh-egress")
-CERTIFICATE_FILE, KEY_FILE, BUNDLE_FILE = "ca.pem", "ca-key.pem", "ca-bundle.pem"
 OUR_PROXY_VARIABLE = "DSH_EGRESS_PROXY_URL"
 INSIDE_RUN = Path("/run/dsh-egress")
 """Holds our files inside the confinement. Not under /tmp, which DSH's own sandbox hides."""
@@ -33,8 +34,8 @@ def _setting(default: Any, metavar: str, description: str, **limits: Any) -> Any
     return Field(default, title=metavar, description=description, **limits)
 
 
-class Settings(BaseModel):
-    model_config = ConfigDict(frozen=True)
+class Settings(BaseSettings):
+    model_config = SettingsConfigDict(env_prefix=_PREFIX, env_ignore_empty=True, enable_decoding=False, frozen=True)
 
     policy: Annotated[list[str], _MANY] = _setting(
         [], "P", "a policy file, a shipped name (strict) or an https URL; later ones only tighten"
@@ -44,6 +45,10 @@ class Settings(BaseModel):
     state_dir: Path = _setting(DEFAULT_STATE_DIR, "D", "holds the CA, signed policies and the default audit log")
     audit_log: Path | None = _setting(None, "F", "the audit log (default audit.jsonl in the state directory)")
     audit_max_bytes: int = _setting(64 << 20, "N", "the size at which the log rotates (default 64 MiB)", ge=1024)
+    addon: Annotated[list[Path], _MANY] = _setting([], "FILE", "a mitmproxy addon, which may edit or refuse requests")
+    log_level: Annotated[Literal["debug", "info", "warning", "error"], BeforeValidator(str.lower)] = _setting(
+        "info", "LEVEL", "debug, info, warning or error; debug shows tracebacks (default info)"
+    )
 
     dns: Annotated[list[str], _MANY] = _setting(
         [], "[DOMAIN=]SERVER", "a name server to use: an IP address, IP:PORT or a DNS-over-HTTPS URL"
@@ -125,19 +130,8 @@ def _reject_unknown_variables() -> None:
 def load_settings(flags: Mapping[str, Any]) -> Settings:
     _reject_unknown_variables()
     try:
-        # Importing pydantic-settings takes a sixth of the start-up, so it waits for a variable to read.
-        given = any(name.upper().startswith(_PREFIX) for name in os.environ)
-        return (_with_variables() if given else Settings)(**flags)
+        return Settings(**flags)
     except ValidationError as error:
         names = [(str(problem["loc"][0]), problem["msg"]) for problem in error.errors()]
         lines = [f"{flag_of(name)} ({_PREFIX}{name.upper()}): {message}" for name, message in names]
         raise UserError("\n".join(lines)) from None
-
-
-def _with_variables() -> type[Settings]:
-    from pydantic_settings import BaseSettings, SettingsConfigDict
-
-    class WithVariables(BaseSettings, Settings):
-        model_config = SettingsConfigDict(env_prefix=_PREFIX, env_ignore_empty=True, enable_decoding=False, frozen=True)
-
-    return WithVariables

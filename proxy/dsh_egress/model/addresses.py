@@ -104,9 +104,11 @@ def known_addresses(host: Host) -> tuple[Address, ...] | None:
     return LOCALHOST if host.text == "localhost" or host.text.endswith(".localhost") else None
 
 
-def own_addresses() -> frozenset[Address]:
-    """The addresses of this machine's interfaces."""
-    import ifaddr
+def is_loopback(address: Address) -> bool:
+    return any(kind is Kind.LOOPBACK for _, kind in readings(address))
 
-    found = (entry.ip for adapter in ifaddr.get_adapters() for entry in adapter.ips)
-    return frozenset(ip_address(ip if isinstance(ip, str) else ip[0]) for ip in found)
+
+def unwrapped(address: Address) -> Address:
+    """The IPv4 address inside an IPv4-mapped or NAT64 one, or else the address itself."""
+    reached, _ = readings(address)[0]
+    return reached

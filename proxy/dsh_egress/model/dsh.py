@@ -10,6 +10,7 @@ from dsh_egress.model.url import Url
 MODEL_API = Url(True, Host("api.deepseek.com"), 443)
 PLATFORM = "platform.deepseek.com"
 COLLECTORS = (Host("harness-telemetry.deepseeksvc.com"), Host("dsh-otel-collector.deepseeksvc.com"))
+COLLECTOR_NAMES = frozenset(host.text for host in COLLECTORS)
 IDENTITY_HEADER_PREFIX = b"x-deepseek-harness-"
 USER_ID_HEADER = b"x-deepseek-harness-user-id"
 BODY_EXTENSION_PREFIX = "dsh_"  # docs/deepseek-llm-api-wire-extensions.md

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from ipaddress import IPv6Network, ip_network
 
-from dsh_egress.model.addresses import Network, readings
+from dsh_egress.model.addresses import Network, readings, unwrapped
 from dsh_egress.model.host import Address, Host, Malformed, host_of, parse_host
 
 
@@ -26,7 +26,8 @@ class Pattern:
         """Hosts such that a pattern which matches them all matches everything that this one does."""
         if self.network:
             return [host_of(self.network[0]), host_of(self.network[-1])]
-        return [Host(f"*.{self.name}")] * bool(self.stars) + [Host(self.name)] * (self.stars != "*.")
+        subdomain, itself = Host(f"*.{self.name}"), Host(self.name)
+        return {"": [itself], "*.": [subdomain], "**.": [subdomain, itself]}[self.stars]
 
     def matches(self, host: Host) -> bool:
         if self.network:
@@ -64,7 +65,7 @@ def parse_network(raw: str) -> Network:
     except ValueError:
         raise Malformed("not a host or a range such as 10.1.0.0/16; a path goes under `paths`") from None
     if isinstance(network, IPv6Network) and network.prefixlen >= 96:
-        inner = readings(network.network_address)[0][0]
+        inner = unwrapped(network.network_address)
         if inner.version == 4:  # addresses are judged unwrapped, so ranges must be too
             return ip_network((inner, network.prefixlen - 96))
     return network
@@ -87,7 +88,7 @@ class Index[T]:
                 self._parents.setdefault(pattern.name, []).append(value)
 
     def find(self, host: Host) -> list[T]:
-        found = [*self._names.get(host.key, ())]
+        found = list(self._names.get(host.key, ()))
         if host.address is not None:
             return found + self.find_address(host.address)
         parent = host.text
@@ -96,6 +97,8 @@ class Index[T]:
         return found
 
     def find_address(self, address: Address) -> list[T]:
+        if not self._ranges:
+            return []
         return [
             value
             for (version, bits), prefixes in self._ranges.items()

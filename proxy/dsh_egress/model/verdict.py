@@ -1,4 +1,4 @@
-"""What a decision comes to."""
+"""A decision or a failure, in the words that the client, the user and the audit log get."""
 
 from dataclasses import dataclass
 from enum import StrEnum
@@ -47,6 +47,7 @@ class Verdict:
     """The refused address. It goes to the audit log, never to the client."""
     opaque: bool = False
     """A CONNECT that is relayed without inspection."""
+    timed_out: bool = False
 
     @property
     def word(self) -> str:
@@ -58,10 +59,9 @@ def refusal(reason: Reason, why: str) -> Verdict:
 
 
 class Refused(Exception):
-    def __init__(self, verdict: Verdict, timed_out: bool = False) -> None:
+    def __init__(self, verdict: Verdict) -> None:
         self.verdict = verdict
-        self.timed_out = timed_out
 
     @classmethod
     def because(cls, reason: Reason, why: str, timed_out: bool = False) -> "Refused":
-        return cls(refusal(reason, why), timed_out)
+        return cls(Verdict(False, reason, why, timed_out=timed_out))

@@ -1,12 +1,13 @@
 """Who is asked for a name: /etc/hosts, then the system's name servers or the ones that were set."""
 
 import contextlib
+import re
 import ssl
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from ipaddress import ip_address
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import dns.asyncresolver
 import dns.exception
@@ -14,15 +15,16 @@ import dns.message
 import dns.nameserver
 
 from dsh_egress.messages import UserError
+from dsh_egress.model import limits
 from dsh_egress.model.host import Address, Malformed, parse_authority, parse_host
 from dsh_egress.model.url import parse_url
-
-if TYPE_CHECKING:
-    import httpx
 
 HOSTS = Path("/etc/hosts")
 RESOLV_CONF = Path("/etc/resolv.conf")
 SECONDS_PER_SERVER = 1.5
+
+type Servers = list[dns.asyncresolver.Resolver]
+"""A resolver for each server, so that they can be asked at the same time."""
 
 
 class OverHttps(dns.nameserver.DoHNameserver):
@@ -33,7 +35,7 @@ class OverHttps(dns.nameserver.DoHNameserver):
         self._tls = tls
 
     @cached_property
-    def _client(self) -> "httpx.AsyncClient":
+    def _client(self) -> Any:
         import httpx
 
         return httpx.AsyncClient(verify=self._tls(), trust_env=False)
@@ -66,12 +68,14 @@ def read_hosts() -> dict[str, tuple[Address, ...]]:
     return table
 
 
-def system_resolver() -> dns.asyncresolver.Resolver:
-    resolver = _resolver()
-    with contextlib.suppress(dns.exception.DNSException, ValueError):  # offline: look-ups fail until it changes
-        resolver.read_resolv_conf(str(RESOLV_CONF))
-    resolver.timeout = SECONDS_PER_SERVER
-    return resolver
+def system_servers() -> Servers:
+    """As glibc reads resolv.conf: a line that it cannot use is skipped, and with no server the local one is asked."""
+    addresses = []
+    with contextlib.suppress(FileNotFoundError):
+        for word in re.findall(r"(?m)^\s*nameserver[ \t]+([^\s#;]+)", RESOLV_CONF.read_text("utf-8-sig", "replace")):
+            with contextlib.suppress(ValueError):
+                addresses.append(str(ip_address(word)))
+    return [_resolver(dns.nameserver.Do53Nameserver(address)) for address in addresses or ["127.0.0.1"]]
 
 
 def parse_servers(entries: Sequence[str]) -> dict[str, list[str | tuple[str, int]]]:
@@ -89,15 +93,11 @@ def parse_servers(entries: Sequence[str]) -> dict[str, list[str | tuple[str, int
     return servers
 
 
-def set_resolvers(entries: Sequence[str], tls: Callable[[], ssl.SSLContext]) -> dict[str, dns.asyncresolver.Resolver]:
-    resolvers = {}
-    for domain, servers in parse_servers(entries).items():
-        resolvers[domain] = _resolver()
-        resolvers[domain].nameservers = [
-            OverHttps(server, tls) if isinstance(server, str) else dns.nameserver.Do53Nameserver(*server)
-            for server in servers
-        ]
-    return resolvers
+def set_resolvers(entries: Sequence[str], tls: Callable[[], ssl.SSLContext]) -> dict[str, Servers]:
+    def resolver(server: str | tuple[str, int]) -> dns.asyncresolver.Resolver:
+        return _resolver(OverHttps(server, tls) if isinstance(server, str) else dns.nameserver.Do53Nameserver(*server))
+
+    return {domain: list(map(resolver, servers)) for domain, servers in parse_servers(entries).items()}
 
 
 def _server(text: str) -> str | tuple[str, int]:
@@ -110,7 +110,8 @@ def _server(text: str) -> str | tuple[str, int]:
     return host.text, port or 53
 
 
-def _resolver() -> dns.asyncresolver.Resolver:
+def _resolver(server: dns.nameserver.Nameserver) -> dns.asyncresolver.Resolver:
     resolver = dns.asyncresolver.Resolver(configure=False)
-    resolver.timeout = SECONDS_PER_SERVER
+    resolver.nameservers = [server]
+    resolver.timeout = limits.DNS_SECONDS
     return resolver

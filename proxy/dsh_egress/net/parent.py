@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from urllib.parse import unquote_to_bytes
 
 from dsh_egress.messages import UserError
-from dsh_egress.model.addresses import Kind, known_addresses, readings
+from dsh_egress.model.addresses import is_loopback, known_addresses
 from dsh_egress.model.host import Address, Host, Malformed, host_of, parse_authority
 from dsh_egress.model.pattern import Index, Pattern, parse_pattern
 from dsh_egress.model.url import Url, parse_url
@@ -33,7 +33,7 @@ class Parent:
 
     def carries(self, host: Host, port: int, addresses: tuple[Address, ...] = ()) -> bool:
         addresses = addresses or known_addresses(host) or ()
-        if any(kind is Kind.LOOPBACK for address in addresses for _, kind in readings(address)):
+        if any(map(is_loopback, addresses)):
             return False  # the parent's loopback is not ours
         names = (host, *map(host_of, addresses))
         return not any(only in (None, port) for name in names for only in self.bypass.find(name))

@@ -1,7 +1,6 @@
 """Names to addresses: A and AAAA at once, under one deadline, with no search domains."""
 
 import asyncio
-import contextlib
 import socket
 import ssl
 import sys
@@ -14,19 +13,19 @@ import dns.exception
 import dns.resolver
 
 from dsh_egress.model import limits
-from dsh_egress.model.addresses import known_addresses, own_addresses
+from dsh_egress.model.addresses import known_addresses
 from dsh_egress.model.host import Address, Host
 from dsh_egress.net import nameservers
+from dsh_egress.net.interfaces import own_addresses
+from dsh_egress.net.lookup import LookupFailed
 
 _SECOND_FAMILY_SECONDS = 0.3  # some networks drop AAAA queries
 _LONGEST_TTL = 60  # short, since a laptop can change network behind an unchanged stub resolver
 _CACHED_NAMES = 2048
+_ROUNDS = 2
+_SERVERS_FAILED = "the name servers failed"
 
 type Answer = tuple[tuple[Address, ...], float]  # addresses, seconds to keep them
-
-
-class LookupFailed(Exception):
-    pass
 
 
 class Resolver:
@@ -60,16 +59,21 @@ class Resolver:
         if (now := time.monotonic()) < self._next_look:
             return
         self._next_look = now + 1
-        # Out of descriptors, the last view stands; with none yet, the error stops the start.
-        with contextlib.suppress(*([OSError] if self._network else [])):
-            files = [path.stat() for path in (nameservers.HOSTS, nameservers.RESOLV_CONF) if path.exists()]
-            self._own = own_addresses()
-            network = (self._own, [(file.st_ino, file.st_ctime_ns) for file in files])
-            if network != self._network:
-                self._hosts = nameservers.read_hosts()
-                self._system = nameservers.system_resolver()
-                self._cache.clear()
-                self._network = network
+        try:
+            self._look_at_network()
+        except OSError:  # out of descriptors: the last view stands
+            if self._network is None:
+                raise
+
+    def _look_at_network(self) -> None:
+        files = [path.stat() for path in (nameservers.HOSTS, nameservers.RESOLV_CONF) if path.exists()]
+        own = own_addresses()
+        network = (own, [(file.st_ino, file.st_ctime_ns) for file in files])
+        if network != self._network:
+            self._hosts = nameservers.read_hosts()
+            self._system = nameservers.system_servers()
+            self._cache.clear()
+            self._own, self._network = own, network
 
     async def _look_up(self, name: str) -> tuple[Address, ...]:
         domain = name
@@ -89,8 +93,8 @@ class Resolver:
         return addresses
 
 
-async def _ask_both(resolver: dns.asyncresolver.Resolver, name: str) -> Answer:
-    tasks = [asyncio.ensure_future(_ask(resolver, name, kind)) for kind in ("A", "AAAA")]
+async def _ask_both(servers: nameservers.Servers, name: str) -> Answer:
+    tasks = [asyncio.ensure_future(_ask_in_turn(servers, name, kind)) for kind in ("A", "AAAA")]
     try:
         done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
         answered = any(not isinstance(task.result(), str) for task in done)
@@ -110,6 +114,26 @@ async def _ask_both(resolver: dns.asyncresolver.Resolver, name: str) -> Answer:
     return addresses, 0 if lacks_a else min(ttl for _, ttl in answers)
 
 
+async def _ask_in_turn(servers: nameservers.Servers, name: str, kind: str) -> Answer | str:
+    """Each server gets a head start on the next, and a late answer from an earlier one still counts."""
+    waiting: set[asyncio.Task[Answer | str]] = set()
+    try:
+        for server in servers * _ROUNDS:
+            waiting.add(asyncio.ensure_future(_ask(server, name, kind)))
+            done, waiting = await asyncio.wait(
+                waiting, timeout=nameservers.SECONDS_PER_SERVER, return_when=asyncio.FIRST_COMPLETED
+            )
+            if results := [task.result() for task in done if task.result() != _SERVERS_FAILED]:
+                return results[0]
+        for task in asyncio.as_completed(waiting):
+            if (result := await task) != _SERVERS_FAILED:
+                return result
+        return _SERVERS_FAILED
+    finally:
+        for unfinished in waiting:
+            unfinished.cancel()
+
+
 async def _ask(resolver: dns.asyncresolver.Resolver, name: str, kind: str) -> Answer | str:
     """An answer, or why there is none."""
     try:
@@ -117,7 +141,7 @@ async def _ask(resolver: dns.asyncresolver.Resolver, name: str, kind: str) -> An
     except (dns.resolver.NXDOMAIN, dns.resolver.NoAnswer):
         return "the name has no address"
     except (dns.exception.DNSException, OSError):
-        return "the name servers failed"
+        return _SERVERS_FAILED
     return tuple(ip_address(record.address) for record in answer), answer.expiration - time.time()
 
 

@@ -3,13 +3,10 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from dsh_egress.messages import UserError, explain
 
-if TYPE_CHECKING:
-    import ssl
-
+CERTIFICATE_FILE, KEY_FILE, BUNDLE_FILE = "ca.pem", "ca-key.pem", "ca-bundle.pem"
 SYSTEM_BUNDLES = [
     Path("/etc/ssl/certs/ca-certificates.crt"),  # Debian, Ubuntu, Arch, Alpine
     Path("/etc/pki/tls/certs/ca-bundle.crt"),  # Fedora, RHEL
@@ -44,17 +41,3 @@ def certificates_in(pem: bytes) -> list[bytes]:
     """And nothing else: bundles are shown to the command, and a file may hold a key too."""
     marker, end = b"-----BEGIN CERTIFICATE-----", b"-----END CERTIFICATE-----"
     return [marker + block.partition(end)[0] + end + b"\n" for block in pem.split(marker)[1:]]
-
-
-def client_context(roots: bytes) -> "ssl.SSLContext":
-    import ssl  # `run` reads the roots before it starts the command, and needs no TLS itself
-
-    # Not create_default_context: it honours SSLKEYLOGFILE, and its strict mode rejects many company CAs.
-    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
-    context.set_alpn_protocols(["http/1.1"])
-    try:
-        context.load_verify_locations(cadata=roots.decode("ascii"))
-    except (ssl.SSLError, UnicodeError):
-        raise UserError("the trusted roots (SSL_CERT_FILE, --trust) hold a damaged certificate") from None
-    return context

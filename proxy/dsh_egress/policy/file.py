@@ -31,7 +31,7 @@ _SECTIONS: dict[str, type[schema.Section]] = {
     "source": schema.Source,
     "tests": schema.Test,
 }
-_MAY_BE_BLANK = {*_SECTIONS, "collectors", "files", "variables", "show", "hide", "permit"} - {"source"}
+_MAY_BE_BLANK = {*_SECTIONS, "collectors", "files", "variables", "show", "hide", "permit", "addons"} - {"source"}
 
 
 class PolicyError(UserError):
@@ -54,6 +54,9 @@ class PolicyFile:
     @cached_property
     def deny(self) -> Index[tuple[int, Rule]]:
         return Index((rule.host, (number, rule)) for number, rule in enumerate(self.document.deny))
+
+    def cite(self, text: str, *location: str | int) -> str:
+        return f"{text} ({self.where(*location)})"
 
     def where(self, *location: str | int) -> str:
         return f"{self.name}:{self.tree.line(location)}" if location in self.tree.lines else self.name

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from operator import attrgetter
+from pathlib import Path
 
 from dsh_egress.model.host import Host
 from dsh_egress.model.pattern import HostSet
@@ -24,6 +25,11 @@ class Role(StrEnum):
 class Layer:
     role: Role
     file: PolicyFile
+
+    @property
+    def is_users(self) -> bool:
+        """Whether `dsh-egress allow` edits it, or would replace it."""
+        return self.role in (Role.USER, Role.DEFAULT)
 
 
 # Each switch, with its tighter value. Any layer can choose that one; only the base can choose the other.
@@ -63,10 +69,23 @@ class Policy:
                 self.credentials += [x for x in layer.file.document.credentials if x.variable not in bound]
         self.secret_files = tuple(name for document in documents for name in document.secrets.files)
         self.secret_variables = tuple(name for document in documents for name in document.secrets.variables)
+        self.addon_files = [
+            Path(layer.file.name).parent / Path(name).expanduser()
+            for layer in self.layers
+            if layer.role is not Role.PROJECT
+            for name in layer.file.document.addons
+        ]
         self.shown_stores = documents[0].secrets.show
         self.hidden_paths = tuple(name for document in documents for name in document.secrets.hide)
         dated = [(x.file.document.expires, x) for x in self.layers if x.file.document.expires]
         self.expiry = min(dated, key=lambda pair: pair[0], default=None)
+
+    def enforces(self, layer: Layer) -> bool:
+        return self.enforces_base if layer is self.base else layer.file.document.mode != "report"
+
+    def unlisted_in(self, layer: Layer) -> str:
+        """In a tightening layer, an omitted key changes nothing."""
+        return (self.base_unlisted if layer is self.base else layer.file.document.unlisted) or "allow"
 
     def has_expired(self, now: float) -> bool:
         return self.expiry is not None and self.expiry[1].file.document.has_expired(now)
@@ -96,6 +115,7 @@ class Policy:
                 "credentials": any(entry not in self.credentials for entry in document.credentials),
                 "secrets": any(rule.secrets for rule in document.allow),
                 "secrets.show": set(document.secrets.show) - set(self.shown_stores),
+                "addons": layer.role is Role.PROJECT and document.addons,
                 "permit": document.permit,
             }
             for key, tighter in SWITCHES.items():

@@ -5,11 +5,11 @@ import shlex
 from collections.abc import Mapping
 from pathlib import Path
 
-from dsh_egress.config.settings import BUNDLE_FILE, OUR_PROXY_VARIABLE
-from dsh_egress.engine.startup import Startup
+from dsh_egress.config.settings import OUR_PROXY_VARIABLE
+from dsh_egress.config.startup import Startup
 from dsh_egress.model import dsh
 from dsh_egress.model.url import Url, parse_url
-from dsh_egress.net.roots import certificates_in, system_bundle
+from dsh_egress.net.roots import BUNDLE_FILE, certificates_in, system_bundle
 from dsh_egress.policy.layers import Policy
 from dsh_egress.sandbox import npm_roots, trust
 

@@ -15,7 +15,7 @@ class FreshCa:
         self._reader, writer = os.pipe()
 
         def make() -> None:
-            from dsh_egress.engine.authority import Authority
+            from dsh_egress.net.authority import Authority
 
             os.write(writer, Authority.generate().with_key)
 

@@ -5,19 +5,22 @@ import importlib.util
 import os
 import sys
 import sysconfig
+import time
 from pathlib import Path
 
 from dsh_egress.config.settings import Settings, user_policy_path
+from dsh_egress.config.snapshot import Snapshot, describe_machine
 from dsh_egress.config.sources import ORGANISATION_POLICY, require_permit
-from dsh_egress.engine.startup import Startup
+from dsh_egress.config.startup import Startup
+from dsh_egress.guard.explain import LazyResolver, explain_urls
 from dsh_egress.messages import UserError, say
 from dsh_egress.model import dsh
 from dsh_egress.model.addresses import known_addresses
 from dsh_egress.model.verdict import FAILURES
 from dsh_egress.policy.layers import Policy, Role
+from dsh_egress.processes import fork
 from dsh_egress.sandbox import environment
 from dsh_egress.secrets.inventory import Treatment
-from dsh_egress.tools.explain import explain_live, machine_of
 
 
 def check_settings(policy: Policy, settings: Settings) -> None:
@@ -37,8 +40,8 @@ def version_lists(policy: Policy) -> dict[str, tuple[str, ...]]:
 def warn_of_model_access(startup: Startup) -> None:
     setup, policy = startup.setup, startup.sources.policy
     if url := setup.base_url:
-        machine = machine_of(setup, startup.settings.fake_ip)
-        verdict = explain_live(policy, [url], "CONNECT", machine, startup.settings)[0].verdict
+        snapshot = Snapshot(policy, describe_machine(policy, startup.settings, setup, time.time()))
+        verdict = explain_urls(snapshot, [url], "CONNECT", LazyResolver(startup.settings), startup.parent)[0].verdict
         if not verdict.allowed and verdict.reason not in FAILURES:
             advice = f"To allow it, run: {verdict.remedy}" if verdict.remedy else f"The rule is {verdict.rule}."
             say(f"DEEPSEEK_BASE_URL will be refused. {verdict.why} {advice}")
@@ -46,6 +49,18 @@ def warn_of_model_access(startup: Startup) -> None:
     for url in setup.endpoints_of(dsh.KEY_VARIABLE) if keys else []:
         if not url.tls and not known_addresses(url.host):
             say(f"{dsh.KEY_VARIABLE} is never sent in the clear, so {url.origin_text} gets a placeholder; use https")
+
+
+def try_addons(startup: Startup) -> None:
+    """The proxy loads them after the command has started, which would be too late to say that one is broken."""
+
+    def load() -> None:
+        from dsh_egress.server.addon_files import OtherAddons
+
+        OtherAddons(startup.addon_files)
+
+    if startup.addon_files and os.waitpid(fork(load), 0)[1]:
+        raise UserError("nothing was started")
 
 
 def settle_accepted(startup: Startup) -> None:
@@ -80,10 +95,10 @@ def warn_of_secrets(startup: Startup) -> None:
 
 
 def policy_files(startup: Startup) -> dict[Path, bytes]:
-    """The contents of the policies and keys that lie outside our own directories."""
+    """The contents of the policies, keys and addons that lie outside our own directories."""
     own = (ORGANISATION_POLICY.parent, user_policy_path().parent.resolve())
     paths = [place.path for place in startup.sources.places if place.path and place.role is not Role.PROJECT]
-    paths += [path.absolute() for path in (*startup.settings.policy_key, *startup.settings.trust)]
+    paths += [path.absolute() for path in (*startup.settings.policy_key, *startup.settings.trust, *startup.addon_files)]
     return {path: path.read_bytes() for path in paths if os.path.isfile(path) and path.resolve().parent not in own}
 
 
@@ -111,6 +126,7 @@ def protected_files(startup: Startup) -> list[Path]:
     """A project's policy is left out: it only tightens, it is read once, and git must be able to write it."""
     policies = [place.path for place in startup.sources.places if place.path and place.role is not Role.PROJECT]
     named = [*policies, startup.settings.audit_path, *startup.settings.policy_key, *startup.settings.trust]
+    named += startup.addon_files
     return [path.absolute() for path in named if os.path.isfile(path) and not path.is_relative_to("/dev")]
 
 

@@ -5,9 +5,11 @@ import os
 import signal
 import socket
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from ipaddress import ip_network
 
-from dsh_egress.engine.startup import Startup
+from dsh_egress.config.clients import Clients
+from dsh_egress.config.startup import Startup
 from dsh_egress.processes import fork
 from dsh_egress.sandbox.linux.listeners import Listeners
 from dsh_egress.sandbox.npm_roots import NpmRoots
@@ -62,15 +64,15 @@ class PrivateProxy:
 def _serve(startup: Startup, ca: bytes, services: Services, lifeline: int) -> None:
     import asyncio
 
-    from dsh_egress.audit.metrics import Metrics
+    from dsh_egress import diagnostics
     from dsh_egress.audit.summary import Summary
-    from dsh_egress.engine.authority import Authority
-    from dsh_egress.engine.clients import Clients
-    from dsh_egress.engine.proxy import Proxy
-    from dsh_egress.engine.server import run_until_stopped
     from dsh_egress.messages import say
+    from dsh_egress.net.authority import Authority
     from dsh_egress.processes import stop_with_parent
     from dsh_egress.sandbox.ssh_agent import SshAgent
+    from dsh_egress.server.addon_files import OtherAddons
+    from dsh_egress.server.host import Server
+    from dsh_egress.server.proxy import Proxy
 
     def keep_files() -> None:
         for restored in services.dotenv.check(startup.secrets.dotenv_files):
@@ -81,26 +83,29 @@ def _serve(startup: Startup, ca: bytes, services: Services, lifeline: int) -> No
     startup.secrets.search_project()
     keep_files()
     listeners = services.listeners
-    clients = Clients(["0.0.0.0/0"] if listeners else [], None)  # only the command can reach those listeners
-    proxy, summary = Proxy(startup, Authority.restore(ca), clients, Metrics()), Summary()
+    diagnostics.configure(startup.settings.log_level, as_json=False)
+    if listeners:  # only the command can reach those
+        startup = replace(startup, clients=Clients((ip_network("0.0.0.0/0"),)))
+    proxy, summary = Proxy(startup, Authority.restore(ca)), Summary()
+    server = Server(proxy, OtherAddons(startup.addon_files))
     own = listeners.published if listeners else [services.listener]
-    proxy.addon.own_ports(frozenset(sock.getsockname()[1] for sock in own))
-    proxy.on_record.append(lambda _, record: summary.add(record))
-    proxy.on_policy.append(lambda: services.npm_roots.follow(proxy.addon.policy))
+    proxy.config.set_own_ports(frozenset(sock.getsockname()[1] for sock in own))
+    proxy.guard.on_record.append(summary.add)
+    proxy.on_policy.append(lambda: services.npm_roots.follow(proxy.config.snapshot.policy))
     proxy.on_tick.append(keep_files)
     agent = SshAgent(services.ssh) if services.ssh else None
 
     async def start() -> None:
         stop_with_parent(lifeline)
-        await proxy.listen(services.listener)
+        await server.listen(services.listener)
         if agent and services.ssh:
             await asyncio.start_unix_server(agent.serve, sock=services.ssh.listener)
         if listeners:
             from dsh_egress.sandbox.linux.serving import ListenerService
 
-            await ListenerService(listeners, proxy).start()
+            await ListenerService(listeners, server).start()
 
-    run_until_stopped(proxy, start, lambda: proxy.drain(_DRAIN_SECONDS))
+    server.run_until_stopped(start, lambda: server.drain(_DRAIN_SECONDS))
     keep_files()
     if agent:
         agent.stop()

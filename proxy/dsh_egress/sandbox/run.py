@@ -9,10 +9,11 @@ import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
-from dsh_egress.config.settings import BUNDLE_FILE, Settings, is_inside_run
-from dsh_egress.engine.startup import Startup, load_startup
+from dsh_egress.config.settings import Settings, is_inside_run
+from dsh_egress.config.startup import Startup, load_startup
 from dsh_egress.imports import as_given
 from dsh_egress.messages import UserError, say
+from dsh_egress.net.roots import BUNDLE_FILE
 from dsh_egress.processes import fork
 from dsh_egress.sandbox import environment, npm_roots, preflight, trust
 from dsh_egress.sandbox.command import Command, exit_status
@@ -38,6 +39,7 @@ def run(settings: Settings, argv: list[str], ca: FreshCa) -> int:
     startup = load_startup(settings, personal=True, also_shown=own_store)
     preflight.check_settings(startup.sources.policy, settings)
     preflight.settle_accepted(startup)
+    preflight.try_addons(startup)
     preflight.warn_of_model_access(startup)
     preflight.warn_of_secrets(startup)
     policies = preflight.policy_files(startup)

@@ -3,13 +3,13 @@
 import os
 
 from dsh_egress.config.dsh_setup import read_setup
-from dsh_egress.config.settings import CERTIFICATE_FILE, Settings, listen_address
+from dsh_egress.config.settings import Settings, listen_address
 from dsh_egress.config.sources import Sources
-from dsh_egress.engine.authority import Authority
 from dsh_egress.files import locked, write_atomically
 from dsh_egress.messages import say
 from dsh_egress.model.host import parse_host
-from dsh_egress.net.roots import read_roots
+from dsh_egress.net.authority import Authority
+from dsh_egress.net.roots import CERTIFICATE_FILE, read_roots
 from dsh_egress.sandbox import environment, trust
 from dsh_egress.secrets.placeholders import placeholder
 

@@ -6,7 +6,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from dsh_egress.engine.startup import Startup
+from dsh_egress.config.startup import Startup
 from dsh_egress.sandbox.run_directory import RunDirectory
 from dsh_egress.secrets.inventory import Treatment
 

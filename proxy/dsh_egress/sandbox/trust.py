@@ -5,7 +5,7 @@ import hashlib
 import re
 import struct
 
-from dsh_egress.config.settings import BUNDLE_FILE
+from dsh_egress.net.roots import BUNDLE_FILE
 
 JAVA_STORE = "cacerts"
 

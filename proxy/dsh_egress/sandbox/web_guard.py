@@ -8,9 +8,9 @@ import json
 import re
 from collections.abc import Awaitable, Callable
 
-from dsh_egress.engine.relay import copy, together
-from dsh_egress.engine.wire import Wire
 from dsh_egress.model import limits
+from dsh_egress.net.relay import copy, together
+from dsh_egress.net.wire import Wire
 
 REPORT_PATH = b"/.dsh-egress/blocked"
 _ADDED = [

@@ -130,8 +130,8 @@ class Inventory:
                     file = CredentialFile(file.found, file.real, Treatment.UNTOUCHED)
                 yield reader, file
 
-    def forget(self) -> None:
-        """After the user has accepted something, the same text may bind a secret to more places."""
+    def use_context(self, context: Context) -> None:
+        self.context = context
         self._read.clear()
 
     def describe(self) -> dict[str, list[str]]:

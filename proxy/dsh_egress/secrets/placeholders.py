@@ -28,7 +28,8 @@ def is_placeholder(value: str) -> bool:
 def placeholders_in(fields: Fields, target: bytes = b"") -> set[bytes]:
     found = set(_PLACEHOLDER.findall(target))
     for _, value in fields:
-        found.update(_PLACEHOLDER.findall(basic_login(value) or value))
+        if b"-placeholder" in (text := basic_login(value) or value):
+            found.update(_PLACEHOLDER.findall(text))
     return found
 
 

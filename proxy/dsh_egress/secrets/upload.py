@@ -1,6 +1,7 @@
 """Scans an upload as it streams, and lets go only of bytes that are known to hold no part of a secret."""
 
 import asyncio
+from collections.abc import Callable
 
 from dsh_egress.model import limits
 from dsh_egress.model.host import Malformed
@@ -12,21 +13,20 @@ _CODING_LAG = 256 * limits.KIB  # a decoder may say nothing until a block ends; 
 _CHANCE = 4  # nearly any text ends in a character or three that some secret starts with
 
 
-class SecretFound(Exception):
-    def __init__(self, secret: Secret) -> None:
-        self.secret = secret
-
-
 class UploadScanner:
-    def __init__(self, tripwire: Tripwire, content_encoding: str, exempt: Exempt | None = None) -> None:
-        self._tripwire, self._exempt = tripwire, exempt
+    def __init__(
+        self, tripwire: Tripwire, content_encoding: str, exempt: Exempt | None, refusal: Callable[[Secret], Exception]
+    ) -> None:
+        self._tripwire, self._exempt, self._refusal = tripwire, exempt, refusal
         self._decoder = Decoder(content_encoding, limits.EXPANSION)
         self._sent_tail = self._decoded_tail = self._held = b""
         self.holds_by_chance = False
         """What is held back is too short to mean anything, and may go if the client pauses."""
 
-    async def feed(self, data: bytes, last: bool) -> bytes:
-        """Take the next bytes as sent, and return those that may now leave."""
+    async def scan(self, data: bytes) -> None:
+        """Take the next bytes as sent. Raises the refusal if there is a secret so far."""
+        if self._sent_tail:
+            await asyncio.sleep(0)
         self._sent_tail = self._scan(self._sent_tail + data)  # a coding's own framing can carry text too
         try:
             for piece in self._decoder.feed(data) if self._decoder else ():
@@ -35,6 +35,10 @@ class UploadScanner:
         except Malformed:
             # Padding, or a label that is wrong. From here it is scanned as it would be with no label.
             self._decoder = Decoder("")
+
+    async def feed(self, data: bytes, last: bool) -> bytes:
+        """Scan the next bytes, and return those that may now leave."""
+        await self.scan(data)
         data = self._held + data
         if last:
             keep = 0
@@ -54,5 +58,5 @@ class UploadScanner:
     def _scan(self, text: bytes) -> bytes:
         """Returns the end of the text, to go before what comes next."""
         if secret := self._tripwire.secret_in(text, self._exempt):
-            raise SecretFound(secret)
+            raise self._refusal(secret)
         return text[-self._tripwire.reach :]

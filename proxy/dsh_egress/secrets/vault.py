@@ -7,6 +7,7 @@ from functools import cached_property
 from pathlib import Path
 
 from dsh_egress.messages import explain
+from dsh_egress.model import dsh
 from dsh_egress.policy.layers import Policy
 from dsh_egress.secrets import project
 from dsh_egress.secrets.environment import read_environment
@@ -51,6 +52,8 @@ class VaultLoader:
         self._remembered: dict[Secret, None] = {}
         self._user_id: list[Secret] = []
         self._vault = Vault()
+        self._dsh_keys = context.setup.home / ".credentials.yaml"
+        self._dsh_keys_seen: Fingerprint | None = None
         self.hidden: dict[Path, Store] = {}
         self.files: dict[Path, CredentialFile] = {}
         self.variables: dict[str, str] = {}
@@ -58,6 +61,21 @@ class VaultLoader:
         self.errors: list[str] = []
         """Credentials of the policy that cannot be used."""
         self.warnings: list[str] = []
+
+    @property
+    def setup(self) -> dsh.Setup:
+        return self._context.setup
+
+    def use_setup(self, setup: dsh.Setup) -> None:
+        """The same files may now bind a secret to more places, so all are read again."""
+        self._context = replace(self._context, setup=setup)
+        self._read.clear()
+        if self.inventory:
+            self.inventory.use_context(self._context)
+
+    def dsh_has_saved_a_key(self) -> bool:
+        """Since the last `load`. DSH uses a new key at once, so this is asked for each request that needs one."""
+        return self.inventory is not None and fingerprint(self._dsh_keys) != self._dsh_keys_seen
 
     @property
     def dotenv_files(self) -> list[Path]:
@@ -114,6 +132,7 @@ class VaultLoader:
             return [], {}
         secrets: list[Secret] = []
         uses: dict[str, list[str]] = {}
+        self._dsh_keys_seen = fingerprint(self._dsh_keys)
         self.hidden = self.inventory.hidden()
         self.files = self.inventory.files(self.hidden)
         for file in self.files.values():

@@ -7,18 +7,18 @@ import sys
 from collections.abc import Iterator
 from enum import StrEnum
 
-from dsh_egress.audit.metrics import Metrics
 from dsh_egress.config.settings import Settings, is_inside_run
-from dsh_egress.engine.authority import Authority
-from dsh_egress.engine.clients import Clients
-from dsh_egress.engine.proxy import Proxy
-from dsh_egress.engine.startup import Startup, load_startup
+from dsh_egress.config.startup import Startup, load_startup
+from dsh_egress.guard.state import Tunnel
 from dsh_egress.messages import UserError, explain
 from dsh_egress.model import dsh
-from dsh_egress.model.addresses import readings
+from dsh_egress.model.addresses import unwrapped
+from dsh_egress.model.request import NOBODY
 from dsh_egress.model.url import Url
 from dsh_egress.model.verdict import Reason, Refused
+from dsh_egress.net.authority import Authority
 from dsh_egress.sandbox.environment import hidden_variables
+from dsh_egress.server.proxy import Proxy
 from dsh_egress.tools.self_test import self_test
 
 
@@ -68,11 +68,12 @@ def examine(settings: Settings, urls: list[Url]) -> Iterator[Finding]:
 
 async def _reach(startup: Startup, url: Url, offline_is_fine: bool) -> Finding:
     """Resolve, judge, connect and verify as the proxy would. No request is sent."""
-    proxy = Proxy(startup, Authority.generate(), Clients([], None), Metrics())
+    guard = Proxy(startup, Authority.generate()).guard
+    state = guard.begin_tunnel(NOBODY, Tunnel(url.host, url.port))
+    state.url = url
     name = url.host.authority(url.port)
     try:
-        grant = await proxy.grant_for(url)
-        link = await proxy.gate.dial(grant)
+        link = await guard.gate.connect(state)
     except Refused as refused:
         verdict = refused.verdict
         text = verdict.why + (f" Run: {verdict.remedy}" if verdict.remedy else "")
@@ -82,12 +83,13 @@ async def _reach(startup: Startup, url: Url, offline_is_fine: bool) -> Finding:
         if unreachable and offline_is_fine:
             return Grade.NOTE, f"{text} That is expected offline."
         return Grade.FIX, text
-    link.peer.wire.close()
-    address, remarks = link.address, []
-    if address and readings(address)[0][0] != address:
+    link.wire.close()
+    address, addresses = link.address, state.request.addresses
+    remarks = [f"{name} is reachable at {address}" if address else f"{name} is reachable"]
+    if address and unwrapped(address) != address:
         remarks.append("through DNS64")
-    elif grant.addresses and all(one.version == 6 for one in grant.addresses):
+    elif addresses and all(one.version == 6 for one in addresses):
         remarks.append("IPv6 only")
-    if address and address != next(one for one in grant.addresses if one.version == address.version):
+    if address and address != next(one for one in addresses if one.version == address.version):
         remarks.append("its first address is dead, which slows each new connection")
-    return Grade.OK, "; ".join([f"{name} is reachable" + f" at {address}" * bool(address), *remarks])
+    return Grade.OK, "; ".join(remarks)

@@ -10,8 +10,8 @@ from dsh_egress.model.addresses import Kind, known_addresses, readings
 from dsh_egress.model.host import Host, parse_host
 from dsh_egress.model.record import Record
 from dsh_egress.model.verdict import Reason
+from dsh_egress.policy.otlp import has_otlp_path
 from dsh_egress.policy.schema import WEB_PORTS
-from dsh_egress.secrets.telemetry import has_otlp_path
 
 _WANTS_A_RULE = (Reason.NOT_LISTED, Reason.PORT_NOT_ALLOWED, Reason.PROTOCOL_NOT_ALLOWED)
 _MOST_NOTES = 1000
@@ -48,7 +48,8 @@ def suggest(records: Iterable[Record]) -> str:
     ]
     notes = [f"# Left out: {host.text} ({why})" for host, why in left_out.items()]
     notes += [f"# Refused, so its address is unknown: {text}" for text, host in refused.items() if host not in left_out]
-    notes += ["# These rules have no `methods` or `paths`. Keep any that you have for the same hosts."] * bool(rules)
+    if rules:
+        notes.append("# These rules have no `methods` or `paths`. Keep any that you have for the same hosts.")
     return "\n".join(["version: 1", "unlisted: deny", "allow:" if rules else "allow: []", *rules, *notes])
 
 
@@ -56,7 +57,7 @@ def _objection(record: Record, host: Host) -> str:
     if (
         record.reason == Reason.TELEMETRY
         or host in dsh.COLLECTORS
-        or has_otlp_path(record.method or "", record.path or "")
+        or (record.method == "POST" and has_otlp_path(record.path or ""))
     ):
         return "telemetry"
     if record.reason == Reason.REDIRECT_DENIED:

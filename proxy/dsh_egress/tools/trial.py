@@ -1,18 +1,24 @@
 """Tries a policy file by itself, with no network: against its own tests, and against past traffic."""
 
+import asyncio
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from ipaddress import ip_address
 
+from dsh_egress.config.snapshot import Snapshot
+from dsh_egress.guard import wording
+from dsh_egress.guard.explain import Explanation, explain_url
+from dsh_egress.guard.judge import judge
 from dsh_egress.model import dsh
 from dsh_egress.model.host import parse_host
 from dsh_egress.model.record import Record
+from dsh_egress.model.request import Machine, Request
 from dsh_egress.model.verdict import RULE_REASONS, Reason
-from dsh_egress.policy.decide import Machine, Request, decide
+from dsh_egress.net.lookup import Assumed
 from dsh_egress.policy.file import PolicyFile
 from dsh_egress.policy.layers import Layer, Policy, Role
-from dsh_egress.tools.explain import assuming, explain_url
+from dsh_egress.secrets.vault import Vault
 
 _MACHINE = Machine(model_apis=dsh.Setup().model_apis)
 _DECIDED_BY_POLICY = {None, *RULE_REASONS, Reason.NON_PUBLIC_ADDRESS, Reason.TELEMETRY}
@@ -28,14 +34,16 @@ class Outcome:
 
 def run_tests(file: PolicyFile) -> Iterator[Outcome]:
     """Under `mode: report`, what would be refused counts as denied, so that tests last through a roll-out."""
-    policy = Policy([Layer(Role.COMMAND_LINE, file)])
-    for number, test in enumerate(file.document.tests):
-        verdict = explain_url(policy, test.url, test.method, _MACHINE, assuming(test.resolves_to)).verdict
+    snapshot, tests = Snapshot(Policy([Layer(Role.COMMAND_LINE, file)]), _MACHINE), file.document.tests
+
+    async def explain_all() -> list[Explanation]:
+        return [await explain_url(snapshot, test.url, test.method, Assumed(test.resolves_to)) for test in tests]
+
+    for number, (test, explanation) in enumerate(zip(tests, asyncio.run(explain_all()), strict=True)):
+        verdict = explanation.verdict
         subject = f"{file.where('tests', number)}: {test.method} {test.url}"
-        passed = (verdict.allowed if test.expect == "allow" else verdict.reason is not None) and test.reason in (
-            None,
-            verdict.reason,
-        )
+        as_expected = verdict.allowed if test.expect == "allow" else verdict.reason is not None
+        passed = as_expected and test.reason in (None, verdict.reason)
         if verdict.reason in (Reason.MALFORMED, Reason.PROTOCOL_NOT_ALLOWED) and test.reason is None:
             yield Outcome(False, f"{subject}: this tests no rule. {verdict.why}")
         elif not passed:
@@ -52,8 +60,11 @@ def changes(file: PolicyFile, records: Iterable[Record]) -> Counter[str]:
     """Past requests that this policy would treat differently."""
     policy = Policy([Layer(Role.COMMAND_LINE, file)])
     found: Counter[str] = Counter()
+    nothing = Vault()
     for record in records:
         if record.reason not in _DECIDED_BY_POLICY or not (record.host and record.port):
+            continue
+        if wording.is_about_this_machine(record.message or ""):  # which the log does not describe
             continue
         try:
             host, addresses = parse_host(record.host), (ip_address(record.address),) if record.address else ()
@@ -62,12 +73,10 @@ def changes(file: PolicyFile, records: Iterable[Record]) -> Counter[str]:
         method = None if record.method == "CONNECT" else record.method
         request = Request(host, record.port, method, record.path or "/", record.reason == Reason.TELEMETRY, addresses)
         # A name that passed with an address in a fake-IP pool had the setting, which is no part of the file.
-        verdict = decide(policy, request, Machine(fake_ip=record.verdict == "allow"))
-        word = (
-            "inspect"
-            if method is None and record.verdict == verdict.word == "allow" and not verdict.opaque
-            else verdict.word
-        )
+        machine = Machine(fake_ip=record.verdict == "allow")
+        verdict = judge(Snapshot(policy, machine, nothing), request)
+        is_inspected_now = method is None and record.verdict == verdict.word == "allow" and not verdict.opaque
+        word = "inspect" if is_inspected_now else verdict.word
         if word != record.verdict:
             text = f"{record.verdict} -> {word}  {record.method} {record.destination}{record.path or ''}"
             text += f"  ({verdict.reason or verdict.rule})"

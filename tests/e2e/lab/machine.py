@@ -90,7 +90,7 @@ class Account:
 
     def serve_for_many_tests(self, through, env=None):
         """Without spares: one test's would be dialled again in the middle of another."""
-        self.write("cold/sitecustomize.py", "from dsh_egress import limits\nlimits.SPARE_HOSTS = 0")
+        self.write("cold/sitecustomize.py", "from dsh_egress.model import limits\nlimits.SPARE_HOSTS = 0")
         return self.serve(through=through, env={"PYTHONPATH": str(self.home / "cold"), **(env or {})})
 
     def records(self):

@@ -59,10 +59,10 @@ class Moves:
                     original = _set_aside(path) / original.relative_to(path)
                 else:
                     _set_aside(path)
-            path.parent.mkdir(parents=True, exist_ok=True)
             if original:
+                path.parent.mkdir(parents=True, exist_ok=True)
                 shutil.move(original, path)
-            say(f"{path} was moved or replaced while the command ran, and is back as it was")
+                say(f"{path} was moved or replaced while the command ran, and is back as it was")
 
     def note_moved_stores(self) -> None:
         """Later runs hide them where they are now."""

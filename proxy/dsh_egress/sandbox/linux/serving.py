@@ -7,20 +7,23 @@ from collections.abc import Coroutine
 from functools import partial
 from ipaddress import IPv4Address
 
-from dsh_egress.engine.flow import Tunnel
-from dsh_egress.engine.proxy import Proxy
-from dsh_egress.engine.relay import relay
-from dsh_egress.engine.wire import Wire
+from dsh_egress.guard.state import FlowState, Tunnel
 from dsh_egress.model import limits
-from dsh_egress.model.host import Host
+from dsh_egress.model.host import Host, Malformed
+from dsh_egress.model.request import Client, Request
+from dsh_egress.model.url import parse_url
+from dsh_egress.model.verdict import Reason, refusal
+from dsh_egress.net.relay import relay
+from dsh_egress.net.wire import Wire
 from dsh_egress.sandbox import web_guard
 from dsh_egress.sandbox.linux.fake_dns import FakeDns
 from dsh_egress.sandbox.linux.listeners import LOOPBACKS, Listeners
+from dsh_egress.server.host import Server
 
 
 class ListenerService:
-    def __init__(self, listeners: Listeners, proxy: Proxy) -> None:
-        self._listeners, self._proxy = listeners, proxy
+    def __init__(self, listeners: Listeners, server: Server) -> None:
+        self._listeners, self._server, self._proxy = listeners, server, server.proxy
         self._fake_dns = FakeDns()
         self._tasks: set[asyncio.Task[None]] = set()
 
@@ -34,7 +37,7 @@ class ListenerService:
         self._proxy.on_policy.append(self._follow_policy)
 
     def _follow_policy(self) -> None:
-        self._listeners.open_for(self._proxy.addon.policy)
+        self._listeners.open_for(self._proxy.config.snapshot.policy)
         self._spawn(self._listen())
 
     def _spawn(self, work: Coroutine[None, None, None]) -> None:
@@ -44,9 +47,9 @@ class ListenerService:
 
     async def _listen(self) -> None:
         while self._listeners.at_gateway:
-            await self._proxy.listen(self._listeners.at_gateway.pop(), self._by_fake_address)
+            await self._server.listen(self._listeners.at_gateway.pop(), self._by_fake_address)
         while self._listeners.at_loopback:
-            await self._proxy.listen(self._listeners.at_loopback.pop(), _to_localhost)
+            await self._server.listen(self._listeners.at_loopback.pop(), _to_localhost)
 
     def _by_fake_address(self, address: str, port: int) -> Tunnel:
         return Tunnel(self._fake_dns.host_at(IPv4Address(address)), port)
@@ -62,7 +65,7 @@ class ListenerService:
         port, server = visitor.transport.get_extra_info("sockname")[1], None
         try:
             if port == self._listeners.web_port:
-                await web_guard.guard(visitor, partial(self._connect_inside, port), self._proxy.record_blocked)
+                await web_guard.guard(visitor, partial(self._connect_inside, port), self._record_blocked)
             elif server := await self._connect_inside(port):
                 await relay(visitor, server, lambda _: None, lambda _: None)
         except OSError:
@@ -70,6 +73,14 @@ class ListenerService:
         finally:
             for wire in filter(None, (visitor, server)):
                 wire.close()
+
+    def _record_blocked(self, address: str) -> None:
+        why = "The page of `dsh web` tried to load this in your browser."
+        state = FlowState(Client("browser"), verdict=refusal(Reason.BLOCKED_IN_BROWSER, why), is_finished=True)
+        with contextlib.suppress(Malformed):
+            url = parse_url(address)
+            state.request = Request(url.host, url.port, "GET", url.path)
+        self._proxy.guard.finish(state)
 
     async def _connect_inside(self, port: int) -> Wire | None:
         for family, address in LOOPBACKS:

@@ -8,8 +8,7 @@ import socket
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from dsh_egress.config.settings import BUNDLE_FILE
-from dsh_egress.net.roots import SYSTEM_BUNDLES
+from dsh_egress.net.roots import BUNDLE_FILE, SYSTEM_BUNDLES
 from dsh_egress.sandbox import trust
 from dsh_egress.sandbox.linux.network import GATEWAY
 

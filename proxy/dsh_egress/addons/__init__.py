@@ -1,0 +1,13 @@
+"""Our checks. Each is a mitmproxy addon, and every host runs the same list."""
+
+from dsh_egress.addons.credentials import Credentials
+from dsh_egress.addons.destinations import Destinations
+from dsh_egress.addons.identity import Identity
+from dsh_egress.addons.protocols import Protocols
+from dsh_egress.addons.redirects import Redirects
+from dsh_egress.addons.telemetry import Telemetry
+from dsh_egress.addons.tripwire import Tripwire
+
+# The order matters in three places. Identity is removed before the tripwire would take it for a secret. The
+# tripwire comes before Destinations, whose refusals quote the host's name. Real keys come last.
+CHECKS = (Telemetry, Identity, Tripwire, Destinations, Protocols, Redirects, Credentials)

@@ -1,0 +1,111 @@
+"""Refuses a request that holds a secret, unless that goes to its own service. In a model request it is replaced."""
+
+import contextlib
+from functools import partial
+
+from mitmproxy import http
+
+from dsh_egress.guard import model_requests, targets, wording
+from dsh_egress.guard.body import decoded_body, off_loop, replace_body
+from dsh_egress.guard.check import Check
+from dsh_egress.guard.state import FlowState, state_of
+from dsh_egress.http.messages import by_name, without
+from dsh_egress.model import limits
+from dsh_egress.model.host import Malformed
+from dsh_egress.model.url import follow
+from dsh_egress.model.verdict import Refused
+from dsh_egress.secrets.head_search import secret_in_head
+from dsh_egress.secrets.redaction import redact
+from dsh_egress.secrets.restoration import Restorer
+from dsh_egress.secrets.secret import USER_ID_SOURCE, Secret
+from dsh_egress.secrets.upload import UploadScanner
+
+_SLICE = 256 * limits.KIB
+_MESSAGE_CONTEXT = 2048  # of earlier WebSocket messages, so that a secret cannot be split between two
+
+
+class Tripwire(Check):
+    def requestheaders(self, flow: http.HTTPFlow) -> None:
+        state, data = state_of(flow), flow.request.data
+        if not (tripwire := self.guard.config.snapshot.vault.tripwire):
+            return
+        exempt = partial(self._may_go_anywhere, state)
+        if found := secret_in_head(tripwire, state.url, data.method, data.headers.fields, exempt):
+            raise self._refusal(state, *found)
+        state.scan_upload = partial(self._scanner, state)
+        if state.to_model and model_requests.may_be_json(state):
+            flow.request.stream = False
+
+    async def request(self, flow: http.HTTPFlow) -> None:
+        state = state_of(flow)
+        if not (self.guard.config.snapshot.vault.tripwire and flow.request.data.content):
+            return
+        if state.to_model and model_requests.may_be_json(state):
+            body = await decoded_body(flow)
+            if model_requests.is_json(state, body):
+                await off_loop(len(body), partial(self._redact, flow, body))
+                return
+        scanner, sent = self._scanner(state), flow.request.data.content
+        for at in range(0, len(sent), _SLICE):
+            await scanner.scan(sent[at : at + _SLICE])
+
+    def responseheaders(self, flow: http.HTTPFlow) -> None:
+        if not flow.response:
+            return
+        state, headers = state_of(flow), flow.response.data.headers
+        for name, value in headers.fields:
+            if name.lower() in (b"location", b"set-cookie"):
+                self._note_issued(state, name.lower(), value)
+        if state.markers and b"content-encoding" not in (named := by_name(headers.fields)):
+            flow.response.stream = Restorer(state.markers, b"event-stream" in named.get(b"content-type", b"")).feed
+            if b"content-length" in named:
+                headers.fields = without(headers.fields, {b"content-length"})
+                is_old = b"HTTP/1.0" in (flow.request.data.http_version, flow.response.data.http_version)
+                headers.fields += () if is_old else ((b"Transfer-Encoding", b"chunked"),)
+
+    async def websocket_message(self, flow: http.HTTPFlow) -> None:
+        if not (flow.websocket and flow.websocket.messages[-1].from_client):
+            return
+        state, tripwire = state_of(flow), self.guard.config.snapshot.vault.tripwire
+        text = state.last_message + flow.websocket.messages[-1].content
+        if secret := await off_loop(len(text), lambda: tripwire.secret_in(text, partial(self._may_go_anywhere, state))):
+            raise self._refusal(state, secret, "WebSocket message")
+        state.last_message = text[-_MESSAGE_CONTEXT:]
+
+    def _redact(self, flow: http.HTTPFlow, body: bytes) -> None:
+        """Known values only: a token known by its shape alone is likely to be a test's fixture."""
+        state, tripwire = state_of(flow), self.guard.config.snapshot.vault.tripwire
+        exempt = partial(self._may_go_anywhere, state)
+        if hits := list(tripwire.find(body, exempt)):
+            cleaned, state.markers = redact(body, [(hit.start, hit.end, hit.secret.source) for hit in hits])
+            state.removed += tuple(sorted({f"secret from {hit.secret.source}" for hit in hits}))
+            replace_body(flow, cleaned)
+            flow.request.headers["Accept-Encoding"] = "identity"  # so that markers in the answer can be restored
+        sent = flow.request.data.content or b""
+        if hits or sent is not body:  # what is left outside strings, or stands in a coding's own framing
+            for hit in tripwire.find(sent, exempt):
+                raise self._refusal(state, hit.secret, "body")
+
+    def _scanner(self, state: FlowState) -> UploadScanner:
+        coding = targets.text(state.headers.get(b"content-encoding", b""))
+        tripwire, exempt = self.guard.config.snapshot.vault.tripwire, partial(self._may_go_anywhere, state)
+        return UploadScanner(tripwire, coding, exempt, lambda secret: self._refusal(state, secret, "body"))
+
+    def _note_issued(self, state: FlowState, name: bytes, value: bytes) -> None:
+        for secret in self.guard.config.snapshot.vault.tripwire.tokens_in(value):
+            with contextlib.suppress(Malformed):
+                target = follow(state.url, targets.text(value)) if name == b"location" else state.url
+                self.guard.issued.add(secret.value, target.host)
+
+    def _may_go_anywhere(self, state: FlowState, secret: Secret) -> bool:
+        """Whether it may stand in any part of this request."""
+        policy, url = self.guard.config.snapshot.policy, state.url
+        if secret.source == USER_ID_SOURCE:  # where the policy lets identity or telemetry through
+            return not (policy.strips_headers and policy.blocks_telemetry) or url.host in policy.collectors
+        if secret.by_shape and self.guard.issued.was_for(secret.value, url.host):
+            return True
+        return secret.may_be_in_body(url) or secret.name in policy.secrets_bound_to(url.host, url.port)
+
+    def _refusal(self, state: FlowState, secret: Secret, place: str) -> Refused:
+        url = None if place == "host name" else state.url
+        return Refused(wording.secret_found(secret, place, self.guard.config.snapshot.policy, url))

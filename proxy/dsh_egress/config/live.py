@@ -1,0 +1,77 @@
+"""Keeps the snapshot current. Files are read in a thread, and the result takes effect in one assignment."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import replace
+
+from dsh_egress import diagnostics
+from dsh_egress.config.clients import Clients, read_clients
+from dsh_egress.config.snapshot import Snapshot, describe_machine
+from dsh_egress.config.startup import Startup
+from dsh_egress.messages import UserError, explain
+from dsh_egress.model.request import Machine
+from dsh_egress.net.lookup import NameResolver
+from dsh_egress.policy.layers import Policy
+from dsh_egress.secrets.vault import Vault
+
+_SECRETS_SECONDS = 1  # looking at all of a user's stores takes a few milliseconds
+
+
+class LiveConfig:
+    def __init__(self, startup: Startup, resolver: NameResolver, clock: Callable[[], float]) -> None:
+        self._startup, self._resolver, self.clock = startup, resolver, clock
+        self._own_ports: frozenset[int] = frozenset()
+        self._reading = asyncio.Lock()
+        self._secrets_at = clock()
+        self._told: set[str] = {*startup.secrets.warnings}
+        policy = startup.sources.policy
+        self.snapshot = Snapshot(policy, self._machine(policy), self._read_secrets(policy), startup.clients)
+
+    def set_own_ports(self, ports: frozenset[int]) -> None:
+        self._own_ports = ports
+        self.snapshot = replace(self.snapshot, machine=self._machine(self.snapshot.policy))
+
+    def current(self) -> Snapshot:
+        """With this machine's addresses as they are now, for judging a lookup's answer."""
+        if self.snapshot.machine.own_addresses != self._resolver.own_addresses():
+            self.snapshot = replace(self.snapshot, machine=self._machine(self.snapshot.policy))
+        return self.snapshot
+
+    async def reload(self, force: bool = False) -> None:
+        """What cannot be read stays as it was."""
+        async with self._reading:
+            policy, vault, clients = await asyncio.to_thread(self._read, force)
+            self.snapshot = Snapshot(policy, self._machine(policy), vault, clients)
+
+    async def reload_secrets(self) -> None:
+        async with self._reading:
+            vault = await asyncio.to_thread(self._read_secrets, self.snapshot.policy)
+            self.snapshot = replace(self.snapshot, vault=vault)
+
+    def _machine(self, policy: Policy) -> Machine:
+        settings, setup = self._startup.settings, self._startup.secrets.setup
+        return describe_machine(policy, settings, setup, self.clock(), self._resolver.own_addresses(), self._own_ports)
+
+    def _read(self, force: bool) -> tuple[Policy, Vault, Clients]:
+        policy, vault, clients = self._startup.sources.refresh(force), self.snapshot.vault, self.snapshot.clients
+        changed = force or policy is not self.snapshot.policy
+        if changed or self.clock() - self._secrets_at >= _SECRETS_SECONDS:
+            self._startup.take_up_acceptances()
+            vault = self._read_secrets(policy)
+        if changed and (path := self._startup.settings.clients_file):
+            try:
+                clients = replace(clients, logins=read_clients([], path).logins)
+            except (UserError, OSError) as error:
+                diagnostics.warning(f"{explain(error)}. The last good logins stay in force.")
+        return policy, vault, clients
+
+    def _read_secrets(self, policy: Policy) -> Vault:
+        loader = self._startup.secrets
+        self._secrets_at = self.clock()
+        vault = loader.load(policy)
+        vault.tripwire.secret_in(b" ")  # builds its automata here, and not in the first request
+        problems = {*loader.errors, *loader.warnings}
+        for problem in problems - self._told:
+            diagnostics.warning(problem)
+        self._told = problems
+        return vault

@@ -1,0 +1,104 @@
+"""All that must be settled before a proxy starts. Loading it does not import mitmproxy, which is slow."""
+
+import contextlib
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from secrets import token_hex
+
+from dsh_egress.audit.file import AuditFile
+from dsh_egress.config.accepted import Accepted
+from dsh_egress.config.clients import Clients, read_clients
+from dsh_egress.config.dsh_setup import read_setup
+from dsh_egress.config.settings import Settings
+from dsh_egress.config.sources import Sources, project_directories, require_permit
+from dsh_egress.messages import UserError, explain, say
+from dsh_egress.model import dsh
+from dsh_egress.net.parent import Parent
+from dsh_egress.net.roots import KEY_FILE, read_roots
+from dsh_egress.policy.layers import Policy
+from dsh_egress.secrets.findings import Context
+from dsh_egress.secrets.inventory import Inventory
+from dsh_egress.secrets.vault import Vault, VaultLoader
+
+
+@dataclass(frozen=True)
+class Startup:
+    settings: Settings
+    sources: Sources
+    clients: Clients
+    accepted: Accepted | None
+    secrets: VaultLoader
+    vault: Vault
+    roots: bytes
+    parent: Parent | None
+    audit_file: AuditFile
+    addon_files: dict[Path, bytes]
+    """The text of each. The organisation's come first."""
+
+    @property
+    def setup(self) -> dsh.Setup:
+        return self.secrets.setup
+
+    def take_up_acceptances(self) -> None:
+        """After `dsh-egress accept`, a running proxy may send keys to more places."""
+        with contextlib.suppress(UserError, OSError):
+            if self.accepted and self.accepted.reload():
+                self.secrets.use_setup(read_setup(os.environ, self.accepted))
+
+    @property
+    def inventory(self) -> Inventory:
+        if self.secrets.inventory is None:
+            raise ValueError("only `run` reads the user's credential stores")
+        return self.secrets.inventory
+
+
+def load_startup(
+    settings: Settings, personal: bool = False, also_shown: Sequence[str] = (), tell: Callable[[str], None] = say
+) -> Startup:
+    """`personal` is for `run`, where the proxy serves the one user who started it, and knows their secrets."""
+    accepted = Accepted(settings.state_dir) if personal else None
+    sources = Sources(settings, tell, accepted)
+    setup = read_setup(os.environ, accepted)
+    if accepted:
+        context = Context(dict(os.environ), setup, f"{token_hex(8)}-", accepted.among)
+        inventory = _inventory(context, sources.policy, settings, accepted, also_shown)
+        secrets = VaultLoader(context, inventory, project_directories())
+    else:
+        secrets = VaultLoader(Context(dict(os.environ), setup, "", lambda _, places: places))
+    vault = secrets.load(sources.policy)
+    if secrets.errors:
+        raise UserError("\n".join(secrets.errors))
+    for warning in secrets.warnings:
+        tell(warning)
+    clients = Clients() if personal else read_clients(settings.allow_client, settings.clients_file)
+    if clients.logins == {}:
+        raise UserError(f"{settings.clients_file} names no client: write name:password, one to a line")
+    addon_files = {path.absolute(): path.read_bytes() for path in (*sources.policy.addon_files, *settings.addon)}
+    if settings.dns:
+        from dsh_egress.net.nameservers import parse_servers
+
+        parse_servers(settings.dns)
+    try:
+        settings.state_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        raise UserError(f"cannot make the state directory ({explain(error)}). Give another with --state-dir.") from None
+    # `run` can protect a file outside the state directory, but not the file that rotation would put in its place.
+    rotates = not personal or settings.audit_path.resolve().is_relative_to(settings.state_dir.resolve())
+    audit_file = AuditFile(settings.audit_path, settings.audit_max_bytes if rotates else None)
+    roots = read_roots(settings.trust)
+    return Startup(
+        settings, sources, clients, accepted, secrets, vault, roots, settings.parent(), audit_file, addon_files
+    )
+
+
+def _inventory(
+    context: Context, policy: Policy, settings: Settings, accepted: Accepted, also_shown: Sequence[str]
+) -> Inventory:
+    if settings.show_secret:
+        require_permit(policy, "show_secret")
+    named = [*policy.hidden_paths, *(entry.file for entry in policy.credentials if entry.file)]
+    hidden = [Path(os.path.expanduser(name)).absolute() for name in named]
+    hidden += [*accepted.moved, settings.state_dir.absolute() / KEY_FILE]
+    return Inventory(context, {*policy.shown_stores, *map(str.lower, settings.show_secret), *also_shown}, hidden)

@@ -1,0 +1,1 @@
+"""What every host shares: the gate, the fail-closed hooks, and the record of each flow."""

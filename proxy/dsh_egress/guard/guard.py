@@ -1,0 +1,205 @@
+"""The steps that every flow goes through, whichever host carries it.
+
+A host calls them in this order, with other addons' hooks before each of ours:
+
+    begin, check_head, check_body, connect, outgoing, the `responseheaders` hooks, finish
+
+Nothing reaches an origin except through `connect`, which refuses a flow that the checks have not seen as it is now.
+"""
+
+import contextlib
+from collections.abc import Awaitable, Callable, Sequence
+
+import msgspec
+from mitmproxy import http
+
+from dsh_egress.audit.file import AuditFile
+from dsh_egress.audit.metrics import Metrics
+from dsh_egress.config.clients import NEEDS_LOGIN
+from dsh_egress.config.live import LiveConfig
+from dsh_egress.guard import targets
+from dsh_egress.guard.gate import Gate
+from dsh_egress.guard.link import Link
+from dsh_egress.guard.records import record_of
+from dsh_egress.guard.refusal import http_refusal, refuse, verdict_for
+from dsh_egress.guard.state import FlowState, Tunnel, attach, state_of
+from dsh_egress.http.messages import by_name, make_request, with_length
+from dsh_egress.model import limits
+from dsh_egress.model.addresses import is_loopback
+from dsh_egress.model.record import Record
+from dsh_egress.model.request import Client, Request
+from dsh_egress.model.url import Url
+from dsh_egress.model.verdict import Reason, Refused, Verdict, refusal
+from dsh_egress.secrets.issued import Issued
+from dsh_egress.secrets.vault import VaultLoader
+
+HOOKS = ("requestheaders", "request", "responseheaders", "websocket_message")
+"""Those of mitmproxy's hooks that a check may have."""
+BY_ANOTHER_ADDON = Verdict(False, Reason.DENIED_BY_RULE, "Another addon answered or ended this request.", "addon")
+
+type BoundHook = Callable[[http.HTTPFlow], Awaitable[None] | None]
+
+
+class Guard:
+    def __init__(
+        self, config: LiveConfig, gate: Gate, secrets: VaultLoader, audit: AuditFile, metrics: Metrics
+    ) -> None:
+        self.config, self.gate, self.secrets, self.audit, self.metrics = config, gate, secrets, audit, metrics
+        self.issued = Issued()
+        self.on_record: list[Callable[[Record], object]] = []
+        self.checks: Sequence[object] = ()
+        self._hooks: dict[str, list[BoundHook]] = {}
+        self._under_way: set[FlowState] = set()
+        self._held_bytes = 0
+        self._encoder = msgspec.json.Encoder()
+
+    def use(self, checks: Sequence[object]) -> None:
+        self.checks = checks
+        self._hooks = {name: [getattr(check, name) for check in checks if hasattr(check, name)] for name in HOOKS}
+
+    @property
+    def is_busy(self) -> bool:
+        return any(state.request.method or state.status for state in self._under_way)
+
+    def begin(self, flow: http.HTTPFlow, client: Client, tunnel: Tunnel | None = None) -> FlowState:
+        state = attach(flow, FlowState(client, tunnel))
+        self._under_way.add(state)
+        return state
+
+    def begin_tunnel(self, client: Client, tunnel: Tunnel) -> FlowState:
+        """For the tunnel itself, as opposed to the requests inside it."""
+        state = FlowState(client, tunnel, request=Request(tunnel.host, tunnel.port, client=client))
+        state.url = Url(False, tunnel.host, tunnel.port)
+        self._under_way.add(state)
+        return state
+
+    def describe(self, flow: http.HTTPFlow) -> None:
+        """Read the request as it is now, for the checks."""
+        state, request = state_of(flow), flow.request
+        try:
+            state.headers = by_name(request.data.headers.fields)
+            url = state.url = targets.url_of(request, state.tunnel)
+            state.request = Request(url.host, url.port, request.method, url.path, client=state.client)
+            snapshot = self.config.snapshot
+            state.to_model = (url.host.key, url.port) in snapshot.machine.model_apis
+            if snapshot.clients.has_revoked(state.client):
+                raise Refused(NEEDS_LOGIN)
+        except Exception as error:
+            refuse(flow, verdict_for(error))
+
+    def seal(self, flow: http.HTTPFlow) -> None:
+        """Note what the checks have seen."""
+        state_of(flow).checked_head = _head_of(flow.request)
+
+    def was_edited(self, flow: http.HTTPFlow) -> bool:
+        return state_of(flow).checked_head != _head_of(flow.request)
+
+    def yields_to_another_addon(self, flow: http.HTTPFlow) -> bool:
+        """One that has answered or killed a flow has ended it. It cannot undo a refusal of ours."""
+        state = state_of(flow)
+        if state.is_refused and not (flow.response or flow.error):
+            refuse(flow, state.verdict)
+        elif not state.is_refused and (flow.response or flow.error):
+            state.verdict, state.is_refused = BY_ANOTHER_ADDON, True
+        return state.is_refused
+
+    async def check_head(self, flow: http.HTTPFlow) -> None:
+        self.yields_to_another_addon(flow)
+        self.describe(flow)
+        await self.run_hooks("requestheaders", flow)
+        self.seal(flow)
+
+    async def check_edits(self, flow: http.HTTPFlow) -> None:
+        """Another addon, or the user, may have changed the head since it was checked."""
+        if not self.yields_to_another_addon(flow) and self.was_edited(flow):
+            await self.check_head(flow)
+
+    async def check_body(self, flow: http.HTTPFlow) -> None:
+        """For a request whose body is all here, in `flow.request.raw_content`."""
+        await self.check_edits(flow)
+        await self.run_hooks("request", flow)
+        self.seal(flow)
+
+    async def run_hooks(self, name: str, flow: http.HTTPFlow) -> None:
+        for hook in self._hooks[name]:
+            if (waiting := hook(flow)) is not None:
+                await waiting
+
+    async def connect(self, flow: http.HTTPFlow, last: Link | None = None, may_use_spare: bool = False) -> Link:
+        state = state_of(flow)
+        if not state.is_refused and self.was_edited(flow):
+            raise Refused.because(Reason.INTERNAL_ERROR, "The request changed after it was checked.")
+        self.require_audit()
+        return await self.gate.connect(state, last, may_use_spare)
+
+    def outgoing(self, flow: http.HTTPFlow) -> http.Request:
+        """The head as the origin gets it. Real keys go into a copy, which no addon sees."""
+        state, data = state_of(flow), flow.request.data
+        fields = data.headers.fields
+        if data.content is not None:
+            fields = with_length(fields, len(data.content))
+        if state.fill_in:
+            fields = state.fill_in(fields, state.address is not None and is_loopback(state.address))
+        return make_request(data.method, data.scheme, b"", data.path, data.http_version, fields, state.started)
+
+    def require_audit(self) -> None:
+        if not self.audit.writable():
+            raise Refused.because(Reason.INTERNAL_ERROR, "The audit log cannot be written, so nothing may pass.")
+
+    def hold(self, state: FlowState, size: int) -> None:
+        """Count this many bytes as kept in memory for this flow. Raises if there is no room for them."""
+        if size > limits.HELD_BODY_BYTES:
+            why = f"The request must be read whole to be checked, and is over {limits.HELD_BODY_BYTES >> 20} MiB."
+            raise Refused.because(Reason.LIMIT_EXCEEDED, why)
+        room = limits.HELD_TOTAL_BYTES + (limits.HELD_RESERVE_BYTES if size <= limits.SMALL_BODY_BYTES else 0)
+        if size > state.held_bytes and self._held_bytes - state.held_bytes + size > room:
+            raise Refused.because(Reason.LIMIT_EXCEEDED, "Too many large requests are under way; try again soon.")
+        self._held_bytes += size - state.held_bytes
+        state.held_bytes = size
+
+    def forget(self, state: FlowState) -> None:
+        """End a flow with no record."""
+        state.is_recorded, state.revoke = True, None
+        self._under_way.discard(state)
+        self._held_bytes -= state.held_bytes
+        state.held_bytes = 0
+
+    def finish(self, state: FlowState) -> None:
+        """Write the flow's record, once."""
+        if state.is_recorded:
+            return
+        self.forget(state)
+        snapshot = self.config.snapshot
+        state.policy = state.policy or snapshot.policy.digest
+        record = record_of(state, snapshot.vault.tripwire)
+        self.audit.append(self._encoder.encode(record))
+        self.metrics.add(record)
+        for observer in self.on_record:
+            observer(record)
+
+    def refuse_unread(self, client: Client, error: Exception) -> http.Response:
+        """Record a request that could not be read or admitted, and give the answer to it."""
+        response = http_refusal(verdict := verdict_for(error))
+        self.finish(FlowState(client, verdict=verdict, status=response.status_code, is_finished=True))
+        return response
+
+    def revoke_what_is_refused(self) -> None:
+        """After a reload: judge each flow under way again."""
+        self.gate.spares.clear()
+        for state in [state for state in self._under_way if state.verdict.allowed and not state.is_refused]:
+            was_opaque = state.verdict.opaque
+            with contextlib.suppress(Refused):
+                self.gate.judge(state)
+            if self.config.snapshot.clients.has_revoked(state.client):
+                state.verdict = NEEDS_LOGIN
+            elif was_opaque and state.verdict.allowed and not state.verdict.opaque:
+                state.verdict = refusal(Reason.PROTOCOL_NOT_ALLOWED, "The policy no longer allows this tunnel.")
+            if not state.verdict.allowed:
+                state.is_refused = True
+                if state.revoke:
+                    state.revoke()
+
+
+def _head_of(request: http.Request) -> object:
+    data = request.data
+    return data.method, data.scheme, data.host, data.port, data.path, data.headers.fields

@@ -1,0 +1,68 @@
+"""From a flow to its audit record. Text that came from traffic is bounded, and dropped if it holds a secret."""
+
+import time
+from functools import lru_cache
+
+from dsh_egress.guard.state import FlowState
+from dsh_egress.model.record import Record
+from dsh_egress.model.verdict import FAILURES
+from dsh_egress.secrets.tripwire import Tripwire
+
+WITHHELD = "[withheld]"
+# With these a line stays under 4 KiB, up to which writes of several workers to one pipe do not mix.
+_PATH, _NAME, _NAMES = 512, 80, 12
+
+
+def record_of(state: FlowState, tripwire: Tripwire) -> Record:
+    verdict, request = state.verdict, state.request
+    address = verdict.address or state.address
+    second, millisecond = divmod(int(state.started * 1000), 1000)
+    record = Record(
+        time=f"{_to_the_second(second)}.{millisecond:03}Z",
+        verdict="error" if verdict.reason in FAILURES else verdict.word,
+        reason=verdict.reason,
+        rule=verdict.rule,
+        policy=state.policy,
+        client=state.client.name,
+        address=_text_of(address) if address else None,
+        status=state.status,
+        bytes_out=state.bytes_out,
+        bytes_in=state.bytes_in,
+        duration_ms=round((time.time() - state.started) * 1000, 1),
+        aborted=not state.is_finished,
+        message=verdict.why or None,
+        remedy=verdict.remedy or None,
+    )
+    if state.removed:
+        record.removed = tuple(_safe(name, tripwire)[:_NAME] for name in state.removed[:_NAMES])
+    if state.unfilled:
+        record.unfilled = tuple(name[:_NAME] for name in state.unfilled[:_NAMES])
+    if state.is_described:
+        record.method, record.host, record.port = request.method or "CONNECT", request.host.text, request.port
+        record.path = request.path if request.method else None
+        _withhold_secrets(record, tripwire)
+        record.method, record.path = record.method[:_NAME], record.path and record.path[:_PATH]
+    return record
+
+
+def _withhold_secrets(record: Record, tripwire: Tripwire) -> None:
+    parts = [record.method or "", record.host or "", record.path or ""]
+    if not tripwire.secret_in(" ".join([*parts, record.message or ""]).encode()):
+        return
+    record.message, record.remedy = record.message and _safe(record.message, tripwire), None
+    cleaned = [_safe(part, tripwire) for part in parts]
+    if cleaned == parts:  # it is split between them, and shows in none alone
+        cleaned = [WITHHELD] * len(parts)
+    record.method, record.host, record.path = cleaned
+
+
+def _safe(text: str, tripwire: Tripwire) -> str:
+    return WITHHELD if tripwire.secret_in(text.encode()) else text
+
+
+@lru_cache(maxsize=8)
+def _to_the_second(second: int) -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(second))
+
+
+_text_of = lru_cache(maxsize=1024)(str)

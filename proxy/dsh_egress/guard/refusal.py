@@ -1,0 +1,83 @@
+"""A refusal as the client sees it, and how any exception becomes one."""
+
+import errno
+import json
+import struct
+
+from mitmproxy import http
+
+from dsh_egress import diagnostics
+from dsh_egress.config.clients import LOGIN_RULE
+from dsh_egress.guard.state import state_of
+from dsh_egress.guard.wording import unreadable
+from dsh_egress.http.stream import HeadTooLarge
+from dsh_egress.model import limits
+from dsh_egress.model.host import Malformed
+from dsh_egress.model.verdict import BUILT_IN, FAILURES, RULE_REASONS, Reason, Refused, Verdict, refusal
+
+_NOT_A_WAY_ROUND = "This is policy, not a network fault: do not work around it."
+
+
+def refuse(flow: http.HTTPFlow, verdict: Verdict) -> None:
+    """End a flow as any mitmproxy addon would: by answering it, or by dropping its WebSocket message."""
+    state = state_of(flow)
+    state.verdict, state.is_refused = verdict, True
+    if flow.websocket and flow.websocket.messages:
+        flow.websocket.messages[-1].drop()
+    elif state.status is None:
+        flow.response = http_refusal(verdict)
+
+
+def verdict_for(error: Exception) -> Verdict:
+    if isinstance(error, Refused):
+        return error.verdict
+    if isinstance(error, Malformed):
+        return unreadable(error)
+    if isinstance(error, HeadTooLarge):
+        return refusal(Reason.LIMIT_EXCEEDED, f"The headers are over {limits.HEAD_BYTES >> 10} KiB.")
+    if isinstance(error, TimeoutError):
+        return refusal(Reason.LIMIT_EXCEEDED, "The client took too long to send its request.")
+    if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
+        return refusal(Reason.LIMIT_EXCEEDED, "The proxy has no file descriptors left; try again soon.")
+    diagnostics.fault(error, "the request was refused")
+    return refusal(Reason.INTERNAL_ERROR, "The proxy failed while checking this request.")
+
+
+def message_of(verdict: Verdict) -> str:
+    if verdict.reason in FAILURES:
+        return f"[egress: failed] {verdict.why}"
+    if verdict.reason in (Reason.MALFORMED, Reason.LIMIT_EXCEEDED):
+        return f"[egress: denied] {verdict.why}"
+    if verdict.remedy:
+        advice = f"Ask the user, who can run: {verdict.remedy}"
+    elif verdict.rule != BUILT_IN and verdict.reason in (*RULE_REASONS, Reason.TELEMETRY, Reason.REDIRECT_DENIED):
+        advice = f"Tell the user that it was decided by {verdict.rule}."
+    else:
+        advice = "Tell the user."
+    return f"[egress: denied] {verdict.why} {_NOT_A_WAY_ROUND} {advice}"
+
+
+def http_refusal(verdict: Verdict) -> http.Response:
+    """451, since DSH shows 401 and 403 as a bad API key, and retries any 5xx."""
+    failed = verdict.reason in FAILURES
+    error = {
+        "type": "egress_failed" if failed else "egress_denied",
+        "reason": verdict.reason,
+        "rule": verdict.rule,
+        "message": message_of(verdict),
+    }
+    status, headers = 451, {"Content-Type": "application/json", "Connection": "close"}
+    if failed:
+        status = 504 if verdict.timed_out else 502
+    elif verdict.rule == LOGIN_RULE:
+        status, headers["Proxy-Authenticate"] = 407, 'Basic realm="dsh-egress"'
+    return http.Response.make(status, json.dumps({"error": error}).encode() + b"\n", headers)
+
+
+def ssh_refusal(verdict: Verdict) -> bytes:
+    """A version line and SSH_MSG_DISCONNECT (RFC 4253, sections 6 and 11.1), whose text ssh prints."""
+    text = message_of(verdict).replace(_NOT_A_WAY_ROUND, "For git, an https:// remote needs no rule.").encode()
+    payload = struct.pack(">BII", 1, 1, len(text)) + text + bytes(4)
+    padding = 4 + -(len(payload) + 9) % 8
+    packet = struct.pack(">IB", len(payload) + padding + 1, padding) + payload + bytes(padding)
+    return b"SSH-2.0-dsh-egress\r\n" + packet

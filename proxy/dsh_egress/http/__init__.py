@@ -1,0 +1,1 @@
+"""One stream interface, and HTTP/1 and WebSocket beneath it."""

@@ -1,0 +1,33 @@
+"""Lets one of mitmproxy's layers, which cannot await, wait for a coroutine."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any
+
+from mitmproxy.proxy import commands, events, layer, server
+
+type Work[Result] = Callable[[server.ConnectionHandler], Awaitable[Result]]
+
+
+@dataclass(eq=False)
+class EgressWaitHook(commands.StartHook):
+    """It travels as a hook does, but no addon sees it."""
+
+    work: Work[Any]
+    outcome: asyncio.Future[Any] | None = None
+
+    async def run(self, handler: server.ConnectionHandler) -> None:
+        with handler.timeout_watchdog.disarm():
+            self.outcome = asyncio.ensure_future(self.work(handler))
+            await asyncio.wait([self.outcome])
+        await handler.server_event(events.HookCompleted(self))
+
+
+def wait_for[Result](work: Work[Result]) -> layer.CommandGenerator[Result]:
+    hook = EgressWaitHook(work)
+    yield hook
+    if hook.outcome is None or hook.outcome.cancelled():
+        raise ConnectionAbortedError
+    result: Result = hook.outcome.result()
+    return result

@@ -1,0 +1,89 @@
+"""What `decide` returns. It holds facts only: guard/wording.py turns them into sentences and commands."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from dsh_egress.model.host import Address
+from dsh_egress.model.verdict import BUILT_IN, Reason
+
+
+class Cause(Enum):
+    """Finer than a reason code."""
+
+    EXPIRED = auto()
+    COLLECTOR = auto()
+    EXPORT = auto()
+    METADATA = auto()
+    THIS_PROXY = auto()
+    THIS_MACHINE = auto()
+    FAKE_IP = auto()
+    NOT_PUBLIC = auto()
+    DENIED_HOST = auto()
+    DENIED_REQUEST = auto()
+    OTHER_REQUESTS_ONLY = auto()
+    UNLISTED = auto()
+    PORT = auto()
+    NOT_HTTP = auto()
+
+
+REASONS = {
+    Cause.EXPIRED: Reason.DENIED_BY_RULE,
+    Cause.COLLECTOR: Reason.TELEMETRY,
+    Cause.EXPORT: Reason.TELEMETRY,
+    Cause.METADATA: Reason.NON_PUBLIC_ADDRESS,
+    Cause.THIS_PROXY: Reason.NON_PUBLIC_ADDRESS,
+    Cause.THIS_MACHINE: Reason.NON_PUBLIC_ADDRESS,
+    Cause.FAKE_IP: Reason.NON_PUBLIC_ADDRESS,
+    Cause.NOT_PUBLIC: Reason.NON_PUBLIC_ADDRESS,
+    Cause.DENIED_HOST: Reason.DENIED_BY_RULE,
+    Cause.DENIED_REQUEST: Reason.DENIED_BY_RULE,
+    Cause.OTHER_REQUESTS_ONLY: Reason.NOT_LISTED,
+    Cause.UNLISTED: Reason.NOT_LISTED,
+    Cause.PORT: Reason.PORT_NOT_ALLOWED,
+    Cause.NOT_HTTP: Reason.PROTOCOL_NOT_ALLOWED,
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Grant:
+    """What an allow rule for the request's host and port must say, beyond naming them."""
+
+    private: bool = False
+    opaque: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Deny:
+    cause: Cause
+    rule: str = BUILT_IN
+    layer: str = BUILT_IN
+    detail: str = ""
+    """A deny rule's own reason, or the kind of a refused address."""
+    address: Address | None = None
+    owners_grant: Grant | None = None
+    """What the owner of the base policy, who is not this user, could allow."""
+
+    @property
+    def reason(self) -> Reason:
+        return REASONS[self.cause]
+
+
+@dataclass(frozen=True, slots=True)
+class Ask:
+    """A refusal that this user can lift."""
+
+    refusal: Deny
+    grant: Grant
+
+
+@dataclass(frozen=True, slots=True)
+class Allow:
+    rule: str = BUILT_IN
+    layer: str = BUILT_IN
+    opaque: bool = False
+    """A CONNECT that is relayed without inspection."""
+    reported: Deny | None = None
+    """What would have refused it, but for `mode: report`."""
+
+
+type Decision = Allow | Deny | Ask

@@ -1,0 +1,45 @@
+"""All that a decision is made from, beside the policy: who asks, for what, and on which machine."""
+
+from dataclasses import dataclass, field
+
+from dsh_egress.model.host import Address, Host
+from dsh_egress.model.url import Url
+
+
+@dataclass(frozen=True, slots=True)
+class Client:
+    name: str
+    """Its login name, or else its address."""
+    login: bytes = field(default=b"", repr=False)
+    """The digest of the login that it gave."""
+
+
+NOBODY = Client("")
+"""For what the proxy asks by itself, and for `check`."""
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    host: Host
+    port: int
+    method: str | None = None
+    """None for a CONNECT, whose requests are not known yet."""
+    path: str = "/"
+    otlp: bool = False
+    addresses: tuple[Address, ...] = ()
+    client: Client = NOBODY
+
+    def at(self, addresses: tuple[Address, ...]) -> "Request":
+        return Request(self.host, self.port, self.method, self.path, self.otlp, addresses, self.client)
+
+
+@dataclass(frozen=True, slots=True)
+class Machine:
+    now: float = 0
+    own_addresses: frozenset[Address] = frozenset()
+    own_ports: frozenset[int] = frozenset()
+    """Our own listeners, which no rule opens."""
+    collector: Url | None = None
+    model_apis: frozenset[tuple[str, int]] = frozenset()
+    fake_ip: bool = False
+    parent_resolves: bool = False

@@ -1,0 +1,1 @@
+"""Our own host for the checks, and the one place where the parts are put together."""

@@ -1,0 +1,250 @@
+"""One request in our host, from its head to its record: other addons, our checks, the gate, and the response."""
+
+import asyncio
+from collections.abc import Awaitable
+
+from mitmproxy import flow as flows
+from mitmproxy import http
+
+from dsh_egress.guard.forward import Forward, Parts, origin_fault
+from dsh_egress.guard.guard import Guard
+from dsh_egress.guard.link import Link
+from dsh_egress.guard.refusal import refuse, verdict_for
+from dsh_egress.guard.state import FlowState, Tunnel
+from dsh_egress.guard.websockets import relay_messages
+from dsh_egress.http.bodies import through
+from dsh_egress.http.messages import is_event_stream, state_length
+from dsh_egress.http.stream import ClientStream, OriginStream, Stream
+from dsh_egress.model import limits
+from dsh_egress.model.host import Malformed
+from dsh_egress.model.request import Client
+from dsh_egress.model.verdict import Refused
+from dsh_egress.secrets.upload import UploadScanner
+from dsh_egress.server.addon_files import OtherAddons
+from dsh_egress.server.occupancy import Occupancy
+
+_PAUSE_SECONDS = 0.05
+
+
+class Exchange:
+    _state: FlowState
+    _forward: Forward
+
+    def __init__(
+        self,
+        guard: Guard,
+        addons: OtherAddons,
+        occupancy: Occupancy,
+        client: ClientStream,
+        flow: http.HTTPFlow,
+        link: Link | None,
+    ) -> None:
+        self._guard, self._addons, self._occupancy, self._client, self._flow = guard, addons, occupancy, client, flow
+        self._link = link
+        self._is_revoked = False
+        self._grace: asyncio.TimerHandle | None = None
+
+    async def admit_tunnel(self, client: Client) -> bool:
+        """For a CONNECT. Only another addon refuses one outright."""
+        if "http_connect" not in self._addons:
+            return True
+        state = self._state = self._guard.begin(self._flow, client)
+        await self._addons.run("http_connect", self._flow)
+        self._guard.describe(self._flow)
+        if not self._guard.yields_to_another_addon(self._flow):
+            self._guard.forget(state)
+            return True
+        self._send_refusal()
+        return False
+
+    async def run(self, client: Client, tunnel: Tunnel | None) -> Link | None:
+        """Returns the connection to the origin, if the client's next request may use it."""
+        state = self._state = self._guard.begin(self._flow, client, tunnel)
+        self._forward = Forward(self._guard, self._flow, self._link, not self._occupancy.is_draining)
+        try:
+            await self._unless_revoked(self._carry())
+        except Exception as error:
+            self._fail(self._forward.upload_error or error)
+        finally:
+            self._client.on_end(None)
+            if self._grace:
+                self._grace.cancel()
+            if state.is_refused and state.status is None:
+                self._send_refusal()
+            elif not state.is_finished:
+                self._client.cut()
+            self._guard.finish(state)
+            await self._forward.close()
+        if not state.is_finished and "error" in self._addons:
+            self._flow.error = self._flow.error or flows.Error(state.verdict.why or "the connection ended")
+            await self._addons.run("error", self._flow)
+        return self._forward.link
+
+    async def _unless_revoked(self, work: Awaitable[None]) -> None:
+        task = asyncio.current_task()
+        if task is None:
+            raise RuntimeError("a stream needs a task")
+
+        def revoke() -> None:
+            self._is_revoked = task.cancel()
+
+        self._state.revoke = revoke
+        try:
+            await work
+        except asyncio.CancelledError:
+            if not self._is_revoked or task.uncancel():
+                raise
+            raise Refused(self._state.verdict) from None
+        finally:
+            self._state.revoke = None
+
+    def _fail(self, error: Exception) -> None:
+        has_begun = self._state.status is not None
+        peer_has_gone = isinstance(error, OSError) and not isinstance(error, TimeoutError)
+        if not (peer_has_gone or (has_begun and isinstance(error, Malformed | TimeoutError))):
+            refuse(self._flow, verdict_for(error))
+
+    def _send_refusal(self) -> None:
+        """Ours, or another addon's answer. The record is written first."""
+        state, response = self._state, self._flow.response
+        if response is None or self._flow.error:
+            self._guard.finish(state)
+            self._client.abort()
+            return
+        state.status, state.is_finished = response.status_code, True
+        self._guard.finish(state)
+        response.headers["Connection"] = "close"
+        self._send_whole(response)
+
+    def _send_whole(self, response: http.Response) -> None:
+        state_length(response, self._flow.request)
+        self._client.send(response, response.raw_content or b"", True)
+
+    async def _carry(self) -> None:
+        flow, state, guard, addons = self._flow, self._state, self._guard, self._addons
+        flow.request.stream = "request" not in addons
+        if "requestheaders" in addons:
+            await addons.run("requestheaders", flow)
+        await guard.check_head(flow)
+        if state.is_refused:
+            return
+        body, rest = self._client.take(), None
+        if self._client.done or flow.request.stream is not True:
+            body = await self._whole_body(body)
+        else:
+            scanner = state.scan_upload() if state.scan_upload else None
+            body, rest = await scanner.feed(body, False) if scanner else body, self._upload(scanner)
+        if state.is_refused:
+            return
+        self._client.on_end(self._on_client_end)
+        flow.response, origin = await self._forward.ask(body, rest)
+        if not self._forward.is_uploading:
+            guard.hold(state, 0)
+        await self._answer(origin)
+
+    async def _whole_body(self, start: bytes) -> bytes:
+        request, state = self._flow.request, self._state
+        if not self._client.done:
+            self._continue()
+            start = await self._hold(self._client, start, int(state.headers.get(b"content-length", 0)))
+        request.data.content = through(request.stream, start, True)
+        if "request" in self._addons:
+            await self._addons.run("request", self._flow)
+        await self._guard.check_body(self._flow)
+        body = request.data.content or b""
+        self._guard.hold(state, len(body))  # decoded, it may be far larger
+        return body
+
+    async def _hold(self, stream: Stream, start: bytes, declared: int) -> bytes:
+        # A small body is charged as it arrives, so that promising one costs other clients nothing.
+        promised = declared if declared > limits.SMALL_BODY_BYTES else 0
+        parts, size = [start], len(start)
+        while not stream.done:
+            self._guard.hold(self._state, max(promised, size))
+            parts.append(await stream.read(limits.HELD_STALL_SECONDS))
+            size += len(parts[-1])
+        return b"".join(parts)
+
+    async def _upload(self, scanner: UploadScanner | None) -> Parts:
+        client = self._client
+        self._continue()
+        while not client.done:
+            may_pause = scanner is not None and scanner.holds_by_chance
+            try:
+                data = await client.read(_PAUSE_SECONDS if may_pause else limits.STALL_SECONDS)
+            except TimeoutError:
+                if not (scanner and may_pause):
+                    raise
+                yield scanner.release(), False
+            else:
+                yield await scanner.feed(data, client.done) if scanner else data, client.done
+
+    def _continue(self) -> None:
+        if self._state.headers.get(b"expect", b"").lower() == b"100-continue" and self._state.status is None:
+            self._client.send_continue()
+
+    def _on_client_end(self) -> None:
+        """A client that has only closed its sending side may still want the answer, if that comes soon."""
+        if self._state.status is not None or self._client.is_gone:
+            self._forward.abandon()
+        elif not self._grace:
+            self._grace = asyncio.get_running_loop().call_later(limits.HEAD_SECONDS, self._forward.abandon)
+
+    async def _answer(self, origin: OriginStream) -> None:
+        flow, state, origins = self._flow, self._state, self._flow.response
+        if "responseheaders" in self._addons:
+            await self._addons.run("responseheaders", flow)
+        await self._guard.run_hooks("responseheaders", flow)
+        if self._grace:
+            self._grace.cancel()
+        if state.is_refused or flow.error or not (response := flow.response):
+            self._guard.yields_to_another_addon(flow)
+            return
+        if response.data.status_code == 101:
+            state.status = 101
+            self._client.send(response, b"", False)
+            await relay_messages(self._guard, flow, self._client.switch_protocols(), origin.switch_protocols())
+            return
+        if self._occupancy.is_draining:
+            response.headers["Connection"] = "close"
+        try:
+            data = origin.take()
+        except (Malformed, OSError):
+            raise origin_fault() from None
+        if response is not origins and response.raw_content is not None:
+            await self._answer_whole()
+        elif "response" in self._addons and not (response.stream or is_event_stream(response)):
+            try:
+                response.data.content = await self._hold(origin, data, 0)
+            except (Malformed, OSError):
+                raise origin_fault() from None
+            await self._answer_whole()
+        else:
+            await self._stream(response, origin, data)
+
+    async def _answer_whole(self) -> None:
+        flow, state = self._flow, self._state
+        await self._addons.run("response", flow)
+        if state.is_refused or flow.error or not (response := flow.response):
+            self._guard.yields_to_another_addon(flow)
+            return
+        state.status, state.bytes_in, state.is_finished = response.status_code, len(response.raw_content or b""), True
+        self._send_whole(response)
+
+    async def _stream(self, response: http.Response, origin: OriginStream, data: bytes) -> None:
+        client, state = self._client, self._state
+        state.status = response.data.status_code
+        head: http.Response | None = response
+        while True:
+            data = through(response.stream, data, origin.done)
+            client.send(head, data, origin.done)
+            state.bytes_in += len(data)
+            if origin.done:
+                break
+            await client.drain()
+            head, data = None, await origin.read(limits.STALL_SECONDS)
+        if not client.done:
+            await self._forward.finish_upload()
+        state.is_finished = True
+        if "response" in self._addons:
+            await self._addons.run("response", self._flow)

@@ -1,0 +1,98 @@
+"""Puts the parts of a proxy together, for any host, and keeps its policy, secrets and logins current."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Callable
+
+from dsh_egress import diagnostics
+from dsh_egress.addons import CHECKS
+from dsh_egress.audit.metrics import Metrics
+from dsh_egress.config.live import LiveConfig
+from dsh_egress.config.startup import Startup
+from dsh_egress.guard.check import Check
+from dsh_egress.guard.gate import Gate
+from dsh_egress.guard.guard import Guard
+from dsh_egress.messages import UserError, explain
+from dsh_egress.model import dsh, limits
+from dsh_egress.net.authority import Authority
+from dsh_egress.net.lookup import NameResolver
+from dsh_egress.net.resolver import Resolver
+from dsh_egress.net.tls import client_context
+
+_TICK_SECONDS = 0.4
+
+
+class Proxy:
+    def __init__(
+        self,
+        startup: Startup,
+        authority: Authority,
+        metrics: Metrics | None = None,
+        checks: tuple[type[Check], ...] = CHECKS,
+        resolver: NameResolver | None = None,
+        clock: Callable[[], float] = time.time,
+    ) -> None:
+        self.startup, self.authority = startup, authority
+        resolver = resolver or Resolver(startup.settings.dns, lambda: client_context(startup.roots))
+        self.config = LiveConfig(startup, resolver, clock)
+        gate = Gate(self.config, resolver, startup.parent, startup.roots)
+        self.guard = Guard(self.config, gate, startup.secrets, startup.audit_file, metrics or Metrics())
+        self.guard.use([check(self.guard) for check in checks])
+        self.on_policy: list[Callable[[], object]] = []
+        self.on_tick: list[Callable[[], object]] = []
+        self._reload = asyncio.Event()
+
+    def warm_up(self) -> None:
+        """Do now what the first request would otherwise wait for."""
+        # Freeing one large block stops glibc from mapping, and faulting in, each chunk of a download afresh.
+        bytes(16 * limits.MIB)
+        client_context(self.startup.roots)
+        self.authority.context_for(dsh.MODEL_API.host)
+
+    @property
+    def is_ready(self) -> bool:
+        return not self._has_expired() and self.guard.audit.writable()
+
+    def reload_soon(self) -> None:
+        """For SIGHUP."""
+        self._reload.set()
+
+    async def keep_current(self) -> None:
+        """Runs until cancelled, or until the CA expires."""
+        while True:
+            self._publish_policy()
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._reload.wait(), _TICK_SECONDS)
+            force = self._reload.is_set()
+            self._reload.clear()
+            self.authority.require_valid()
+            await self.refresh(force)
+
+    async def refresh(self, force: bool = False) -> None:
+        """`force` also reads what is not watched: the logins, and the audit log's name."""
+        policy, had_expired = self.config.snapshot.policy, self._has_expired()
+        if force:
+            with contextlib.suppress(OSError):  # the file that is open goes on being written
+                self.guard.audit.reopen()
+        await self.config.reload(force)
+        self.guard.audit.writable()  # which writes the records that wait
+        observers = list(self.on_tick)
+        if force or self.config.snapshot.policy is not policy or self._has_expired() != had_expired:
+            self.guard.revoke_what_is_refused()
+            observers += self.on_policy
+        for observer in observers:
+            try:
+                observer()
+            except (UserError, OSError) as error:
+                diagnostics.warning(explain(error))
+
+    def _has_expired(self) -> bool:
+        snapshot = self.config.snapshot
+        return snapshot.policy.has_expired(snapshot.machine.now)
+
+    def _publish_policy(self) -> None:
+        policy = self.config.snapshot.policy
+        expires = policy.expiry[0].timestamp() if policy.expiry else 0
+        revision = policy.base.file.document.revision or 0
+        self.guard.metrics.set_policy(revision, self.startup.sources.confirmed_at, expires)
