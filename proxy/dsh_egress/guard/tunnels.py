@@ -10,10 +10,11 @@ from dataclasses import replace
 from dsh_egress.guard import judge, targets
 from dsh_egress.guard.guard import Guard
 from dsh_egress.guard.link import Link
+from dsh_egress.guard.refusal import verdict_for
 from dsh_egress.guard.state import FlowState, Tunnel
 from dsh_egress.http.stream import HeadTooLarge
 from dsh_egress.model import limits
-from dsh_egress.model.verdict import Refused, Verdict
+from dsh_egress.model.verdict import Verdict
 from dsh_egress.net.relay import copy, relay
 from dsh_egress.net.tls import read_hello, starts_like_tls
 from dsh_egress.net.wire import Wire
@@ -29,15 +30,16 @@ async def connect_if_opaque(guard: Guard, state: FlowState, tunnel: Tunnel) -> L
     """None if the tunnel is to be inspected. `state.verdict` is then what the policy says of its host."""
     try:
         guard.gate.judge(state)
-    except Refused:
+    except Exception as error:
+        state.verdict = verdict_for(error)
         return None  # each request is judged by itself, since the policy may change
     if not state.verdict.opaque:
         return None
     try:
         guard.require_audit()
         link = await guard.gate.connect(state)
-    except Refused as refused:
-        tunnel.refusal = state.verdict = refused.verdict
+    except Exception as error:
+        tunnel.refusal = state.verdict = verdict_for(error)
         return None
     if state.verdict.opaque:
         return link
