@@ -4,7 +4,7 @@ import asyncio
 from ipaddress import ip_address
 
 from dsh_egress.config.snapshot import Snapshot
-from dsh_egress.guard.explain import explain_url
+from dsh_egress.guard.explain import Sample, explain_url
 from dsh_egress.model.request import Machine
 from dsh_egress.net.lookup import Assumed
 from dsh_egress.policy.file import parse_policy
@@ -21,7 +21,12 @@ def policy_of(base="", *tightening, role=Role.USER):
     )
 
 
-def verdict_of(policy, url, method="GET", at=(), **machine):
+def verdict_of(policy, url, method="GET", at=(), headers=None, body=b"", **machine):
     policy = policy_of(policy) if isinstance(policy, str) else policy
-    work = explain_url(Snapshot(policy, Machine(**machine)), url, method, Assumed(tuple(map(ip_address, at))))
+    work = explain_url(
+        Snapshot(policy, Machine(**machine)),
+        url,
+        Sample(method, headers or {}, body),
+        Assumed(tuple(map(ip_address, at))),
+    )
     return asyncio.run(work).verdict

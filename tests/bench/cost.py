@@ -71,7 +71,7 @@ def request(rig):
     yield "Request on an open connection, CPU ms", cpu_per(rig, INSPECTING, lambda p: hey(rig, p, 4000), 4)
     body = rig.account.write("body", model_request(100_000))
     flags = ["-m", "POST", "-D", body, "-T", "application/json", "-H", "x-deepseek-harness-compact: 1"]
-    figures = cpu_per(rig, INSPECTING, lambda p: hey(rig, p, 1000, *flags, url="https://www.bench.test/sink"), 1)
+    figures = cpu_per(rig, INSPECTING, lambda p: hey(rig, p, 1000, *flags, url="https://api.bench.test/sink"), 1)
     yield "Model request of 100 kB, CPU ms (only ours cleans it)", figures
 
 

@@ -96,7 +96,8 @@ class Rig:
         eventually(lambda: accepts(443, net.PUBLIC))
         self.account.write("secrets", "\n".join(value(str(number)) for number in range(200)))
         self.account.policy(
-            "secrets: {files: [~/secrets]}\nallow: [{host: tunnel.bench.test, inspect: false}, events.bench.test:9443]"
+            "secrets: {files: [~/secrets]}\nallow: [{host: tunnel.bench.test, inspect: false}, events.bench.test:9443,"
+            " {host: api.bench.test, model: true}, {host: www.bench.test, access: send, paths: [/sink]}]\nread_budget: 1 GiB"
         )
         return self
 

@@ -149,6 +149,7 @@ def pytest_collection_modifyitems(items):
 
 
 SHARED_POLICY = """
+unlisted: allow
 allow:
   - {host: mirror.corp.test, private: [10.1.0.0/16]}
   - {host: tailnet.test, private: [100.64.0.0/10]}

@@ -29,7 +29,9 @@ def placeholder(proxy):
     return name.decode()
 
 
-@pytest.mark.parametrize(("host", "server_name"), [("other.test", None), ("good.test:8443", None)])
+@pytest.mark.parametrize(
+    ("host", "server_name"), [("other.test", None), ("good.test:8443", None), ("good.test", "other.test")]
+)
 def test_host_header_must_name_the_destination(proxy, origin, host, server_name):
     with proxy.tls(server_name=server_name) as sock:
         assert (ask(sock, host=host).reason, origin.requests) == ("host_mismatch", [])

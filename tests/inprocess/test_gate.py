@@ -1,15 +1,20 @@
 """Nothing reaches an origin unless the gate has judged that very request, and its address."""
 
+import asyncio
 import socket
 import struct
 from ipaddress import ip_address
 
 import pytest
 import trustme
+from mitmproxy.test import tflow
 
 from dsh_egress.addons import CHECKS
+from dsh_egress.config import clients
 from dsh_egress.guard.check import Check
 from dsh_egress.model import limits
+from dsh_egress.model.request import Client
+from dsh_egress.model.verdict import Refused
 from tests.e2e.lab.client import ask, eventually, read_reply, read_to_end
 from tests.e2e.lab.network import PRIVATE, PUBLIC, SECOND
 from tests.e2e.lab.origin import raw, server_context
@@ -140,3 +145,22 @@ def test_headers_for_one_hop_stay_on_it(world, origin):
         assert list(read_reply(sock).headers) == ["Content-Length"]
     assert (origin.requests[0].path, list(origin.requests[0].headers)) == ("/?x=1", ["Host"])
     assert proxy.get("https://good.test/login").status == 502
+
+
+def test_request_that_changed_after_its_checks_is_not_connected(world):
+    async def main():
+        guard, flow = world.assemble().guard, tflow.tflow()
+        flow.request.url, flow.request.headers["Host"], flow.request.content = "http://good.test/", "good.test", b""
+        guard.begin(flow, Client("test"))
+        await guard.check_head(flow)
+        flow.request.method = "DELETE"
+        await guard.connect(flow)
+
+    with pytest.raises(Refused) as refused:
+        asyncio.run(main())
+    assert ("changed after" in refused.value.verdict.why, world.dialled) == (True, [])
+
+
+def test_client_from_elsewhere_is_not_admitted(world, monkeypatch):
+    monkeypatch.setattr(clients, "is_loopback", lambda _: False)
+    assert world.start("").get("http://good.test/").error["rule"] == "--allow-client"

@@ -1,7 +1,8 @@
 import pytest
 
-from dsh_egress.config.edit import add_rule, rule_for
+from dsh_egress.config.edit import add_rule
 from dsh_egress.messages import UserError
+from dsh_egress.policy.rule_text import rule_for
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""Refuses a request by its host, port, method and path, before anything is looked up."""
+"""Refuses a request by its host, port, method, path and act, before anything is looked up."""
 
 from mitmproxy import http
 
@@ -13,7 +13,8 @@ class Destinations(Check):
         state, data = state_of(flow), flow.request.data
         if state.tunnel and state.tunnel.refusal:
             raise Refused(state.tunnel.refusal)
-        self.guard.gate.judge(state)
+        if not state.verdict_as_send:  # or else its body decides
+            self.guard.judge(state)
         if data.method.upper() == b"CONNECT":
             raise Refused.because(Reason.PROTOCOL_NOT_ALLOWED, "A tunnel cannot hold another tunnel.")
         host_header, url = state.headers.get(b"host"), state.url

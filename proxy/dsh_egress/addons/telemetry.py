@@ -18,7 +18,7 @@ class Telemetry(Check):
         if otlp.has_otlp_agent(state.headers.get(b"user-agent", b"")):
             self._judge_as_export(state)
         elif self._may_be_export(state):
-            flow.request.stream = False
+            flow.request.stream, state.may_be_export = False, True
 
     async def request(self, flow: http.HTTPFlow) -> None:
         state = state_of(flow)
@@ -34,4 +34,4 @@ class Telemetry(Check):
 
     def _judge_as_export(self, state: FlowState) -> None:
         state.request = replace(state.request, otlp=True)
-        self.guard.gate.judge(state)
+        self.guard.judge(state)

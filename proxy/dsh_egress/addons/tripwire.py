@@ -108,4 +108,4 @@ class Tripwire(Check):
 
     def _refusal(self, state: FlowState, secret: Secret, place: str) -> Refused:
         url = None if place == "host name" else state.url
-        return Refused(wording.secret_found(secret, place, self.guard.config.snapshot.policy, url))
+        return Refused(wording.secret_found(secret, place, self.guard.config.snapshot, url))

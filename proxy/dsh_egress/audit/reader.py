@@ -1,5 +1,6 @@
 """Reads an audit log, rotated files included, in flat memory. A torn or foreign line is counted and skipped."""
 
+import contextlib
 import os
 import time
 from collections.abc import Callable, Iterator
@@ -15,6 +16,21 @@ from dsh_egress.model.record import FORMAT_VERSION, Record
 
 _DECODER = msgspec.json.Decoder(Record)
 _BATCH = 1 << 20
+
+
+def latest_run(path: Path) -> list[Record]:
+    """The last records of the run that started last. Empty if there is no log that can be read."""
+    records = []
+    with contextlib.suppress(OSError):
+        if not path.is_file():
+            return []
+        with path.open("rb") as file:
+            file.seek(max(0, path.stat().st_size - _BATCH))
+            for line in file:
+                with contextlib.suppress(msgspec.DecodeError, UnicodeError):
+                    records.append(_DECODER.decode(line))
+    last = max((record.run for record in records if record.run), default="")
+    return [record for record in records if record.run == last]
 
 
 class Reader:

@@ -13,6 +13,7 @@ from rich.console import Console
 from rich.filesize import decimal
 
 from dsh_egress.audit.reader import Reader
+from dsh_egress.audit.selection import selector
 from dsh_egress.config.settings import Settings
 from dsh_egress.messages import UserError, printable
 from dsh_egress.model.record import Record
@@ -23,7 +24,9 @@ _COLOURS = {"allow": "32", "deny": "1;31", "error": "33", "report": "33", "quiet
 def log(arguments: Namespace, settings: Settings) -> int:
     console = Console()
     coloured = console.is_terminal and not console.no_color
-    for record in Reader(settings.audit_path).records(follow=arguments.follow):
+    reader = Reader(settings.audit_path)
+    is_wanted = selector(reader, arguments.run, arguments.since, arguments.host)
+    for record in filter(is_wanted, reader.records(follow=arguments.follow)):
         if not arguments.denied or (record.reason and record.verdict != "error"):
             text = json.dumps(msgspec.structs.asdict(record)) if arguments.json else "\n".join(_lines(record, coloured))
             print(text, flush=arguments.follow)
@@ -39,7 +42,7 @@ def _lines(record: Record, coloured: bool) -> Iterator[str]:
         moment = f"{datetime.fromisoformat(moment).astimezone():%m-%d %H:%M:%S}"
     word = "report" if record.verdict == "allow" and record.reason else record.verdict
     sizes = [f"{name} {decimal(size)}" for name, size in (("sent", record.bytes_out), ("got", record.bytes_in)) if size]
-    details = ", ".join([*sizes, f"{record.duration_ms:.0f} ms", *["aborted"] * record.aborted])
+    details = ", ".join([*sizes, f"{record.duration_ms:.0f} ms", *(["aborted"] if record.aborted else [])])
     request = printable(f"{record.status or '---'} {record.method or '?'} {record.destination}{record.path or ''}")
     yield f"{paint('quiet', moment)} {paint(word, f'{word:<6}')} {request}  {paint('quiet', details)}"
     indent = " " * 22
@@ -61,7 +64,8 @@ def report(arguments: Namespace, settings: Settings) -> int:
         raise UserError(f"{output} is the audit log itself: choose another --output")
     with Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as progress:
         task = progress.add_task("reading", total=sum(file.stat().st_size for file in reader.files))
-        page = render(reader.records(lambda size: progress.advance(task, size)))
+        is_wanted = selector(reader, arguments.run, arguments.since, arguments.host)
+        page = render(filter(is_wanted, reader.records(lambda size: progress.advance(task, size))))
     output.write_text(page, "utf-8")
     print(printable(f"wrote {output}"))
     return 0

@@ -5,18 +5,20 @@ import os
 import time
 from argparse import Namespace
 from ipaddress import ip_address
+from pathlib import Path
 
 from dsh_egress.config.accepted import Accepted
 from dsh_egress.config.dsh_setup import read_setup
-from dsh_egress.config.settings import Settings, is_inside_run
+from dsh_egress.config.settings import INSIDE_RUN, RUN_FLAGS, Settings, is_inside_run
 from dsh_egress.config.snapshot import Snapshot, describe_machine
 from dsh_egress.config.sources import Sources
-from dsh_egress.guard.explain import Explanation, LazyResolver, explain_urls
+from dsh_egress.guard.explain import Explanation, LazyResolver, Sample, explain_urls
 from dsh_egress.messages import UserError, printable, say
 from dsh_egress.model.host import Malformed
 from dsh_egress.model.url import parse_url
 from dsh_egress.net.interfaces import own_addresses
 from dsh_egress.net.lookup import Assumed
+from dsh_egress.tools.last_run import other_policy_notice
 
 
 def check(arguments: Namespace, settings: Settings) -> int:
@@ -24,20 +26,44 @@ def check(arguments: Namespace, settings: Settings) -> int:
         assumed = tuple(map(ip_address, arguments.resolves_to))
     except ValueError as error:
         raise UserError(f"--resolves-to: {error}") from None
+    if is_inside_run() and not settings.policy:
+        settings = settings.model_copy(update=json.loads((INSIDE_RUN / RUN_FLAGS).read_bytes()))
     accepted = Accepted(settings.state_dir)
     policy = Sources(settings, accepted=accepted).policy
     own = frozenset() if assumed else own_addresses()
     snapshot = Snapshot(policy, describe_machine(policy, settings, read_setup(os.environ, accepted), time.time(), own))
     if blind := is_inside_run() and not assumed:
         say("names cannot be resolved inside `run`, so each counts as public")
-    urls, method = arguments.urls, arguments.method.upper()
+    urls, sample = arguments.urls, _sample(arguments)
     if assumed or blind:
-        explanations = explain_urls(snapshot, urls, method, Assumed(assumed))
+        explanations = explain_urls(snapshot, urls, sample, Assumed(assumed))
     else:
-        explanations = explain_urls(snapshot, urls, method, LazyResolver(settings), settings.parent())
+        explanations = explain_urls(snapshot, urls, sample, LazyResolver(settings), settings.parent())
     for url, explanation in zip(urls, explanations, strict=True):
         print(_as_json(explanation) if arguments.json else "\n".join(map(printable, _as_text(url, explanation))))
+    allowed = {found.url.host for found in explanations if found.url and found.verdict.allowed}
+    if notice := other_policy_notice(settings, allowed.__contains__):
+        say(notice)
     return 0 if all(explanation.verdict.allowed for explanation in explanations) else 1
+
+
+def _sample(arguments: Namespace) -> Sample:
+    text = arguments.body
+    body = Path(text[1:]).read_bytes() if text.startswith("@") else os.fsencode(text)
+    headers = {}
+    for header in arguments.header:
+        name, colon, value = header.partition(":")
+        if not colon:
+            raise UserError("--header takes 'Name: value'")
+        headers[name.strip()] = value.strip()
+    return Sample((arguments.method or ("POST" if body else "GET")).upper(), headers, body)
+
+
+def _act_of(explanation: Explanation) -> str | None:
+    request = explanation.request
+    if not (request and request.method):
+        return None
+    return "read" if request.act.is_read else "send"
 
 
 def _as_json(explanation: Explanation) -> str:
@@ -49,6 +75,7 @@ def _as_json(explanation: Explanation) -> str:
         "port": url and url.port,
         "rule": verdict.rule,
         "layer": verdict.layer,
+        "act": _act_of(explanation),
         "inspect": not verdict.opaque,
         "addresses": list(map(str, explanation.addresses)),
         "message": verdict.why or None,
@@ -63,6 +90,7 @@ def _as_text(url: str, explanation: Explanation) -> list[str]:
     reason = f"{verdict.reason}{passed}: {verdict.why}" if verdict.reason else ""
     details = {
         "reason": reason,
+        "act": "a read, within the budget" if verdict.is_charged else _act_of(explanation),
         "rule": verdict.rule,
         "layer": verdict.layer,
         "address": ", ".join(map(str, explanation.addresses)),

@@ -8,7 +8,7 @@ from dsh_egress.config.settings import Settings, flag_of, load_settings
 
 _POLICY = ["policy", "policy_key", "state_dir"]
 _NETWORK = ["dns", "fake_ip", "parent_proxy", "parent_resolves", "trust"]
-_PROXY = [*_POLICY, "policy_poll", "audit_log", "audit_max_bytes", "addon", "log_level", *_NETWORK]
+_PROXY = [*_POLICY, "allow", "policy_poll", "audit_log", "audit_max_bytes", "addon", "log_level", *_NETWORK]
 _SERVE = ["listen", "admin_listen", "allow_client", "clients_file", "ca_cert", "ca_key", "workers", "drain_seconds"]
 _LOG = ["audit_log", "state_dir"]
 _EXAMPLES = """\
@@ -49,10 +49,12 @@ def parse(argv: list[str]) -> tuple[argparse.Namespace, Settings]:
         "check",
         "checking.check",
         "explain the verdict on URLs (exit 1 if any is denied)",
-        [*_POLICY, *_NETWORK],
+        [*_POLICY, "allow", *_NETWORK],
     )
     check.add_argument("urls", nargs="+", metavar="URL")
-    check.add_argument("--method", default="GET", metavar="M", help="the HTTP method (default GET)")
+    check.add_argument("--method", metavar="M", help="the HTTP method (default GET, or POST with a body)")
+    check.add_argument("--body", "--data", default="", metavar="TEXT", help="the body, or @FILE")
+    check.add_argument("--header", "-H", action="append", default=[], metavar="'NAME: VALUE'", help="a header")
     check.add_argument(
         "--resolves-to", action="append", default=[], metavar="IP", help="assume this address, and open no socket"
     )
@@ -67,7 +69,17 @@ def parse(argv: list[str]) -> tuple[argparse.Namespace, Settings]:
     doctor.add_argument("urls", nargs="*", metavar="URL", help="destinations to connect to (default: the model API)")
 
     allow = _command(commands, "allow", "editing.allow", "add an allow rule to your policy", _POLICY)
-    allow.add_argument("host", metavar="HOST[:PORT]")
+    allow.add_argument("hosts", nargs="+", metavar="HOST[:PORT]")
+    allow.add_argument("--read", action="store_true", help="only reads, with no budget")
+    allow.add_argument(
+        "--path", action="append", default=[], metavar="P", help="only this path; * and ** are wildcards"
+    )
+    allow.add_argument("--method", action="append", default=[], metavar="M", help="only this method")
+    allow.add_argument("--model", action="store_true", help="it is a model API")
+    allow.add_argument("--any-login", action="store_true", help="let through a login that is not the one we hold")
+    allow.add_argument(
+        "--remove", action="store_true", help="take this rule out; with no other flag, all of the host's"
+    )
     allow.add_argument("--private", action="store_true", help="let it have a private address")
     allow.add_argument(
         "--no-inspect", action="store_true", help="relay it as an opaque tunnel (SSH, gRPC, a pinned CA)"
@@ -95,7 +107,7 @@ def parse(argv: list[str]) -> tuple[argparse.Namespace, Settings]:
     sign = _command(tools, "sign", "policies.sign", "write FILE.sig, if the file's tests pass", [])
     sign.add_argument("file", metavar="FILE")
     sign.add_argument("--key", required=True, metavar="PEM", help="an ECDSA P-256 private key")
-    _command(tools, "suggest", "policies.suggest", "turn an audit log from `mode: report` into an allow list", _LOG)
+    suggest = _command(tools, "suggest", "policies.suggest", "turn the audit log into an allow list", _LOG)
 
     log = _command(commands, "log", "auditing.log", "read the audit log", _LOG)
     log.add_argument("-f", "--follow", action="store_true", help="wait for new records")
@@ -103,6 +115,10 @@ def parse(argv: list[str]) -> tuple[argparse.Namespace, Settings]:
     log.add_argument("--json", action="store_true", help="print the records as JSON lines")
     report = _command(commands, "report", "auditing.report", "write the audit log as one HTML page", _LOG)
     report.add_argument("-o", "--output", required=True, metavar="FILE.html")
+    for reader in (suggest, log, report):
+        reader.add_argument("--run", metavar="ID", help="only this run's records, or the `last` run's")
+        reader.add_argument("--since", metavar="WHEN", help="only since then: 30m, 2h, 7d or a date")
+        reader.add_argument("--host", metavar="HOST", help="only this host, or these: '**.example.com'")
 
     arguments = parser.parse_args(argv or ["--help"])
     return arguments, load_settings({k: v for k, v in vars(arguments).items() if k in Settings.model_fields})

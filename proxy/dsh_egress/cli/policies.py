@@ -5,6 +5,7 @@ from argparse import Namespace
 from pathlib import Path
 
 from dsh_egress.audit.reader import Reader
+from dsh_egress.audit.selection import selector
 from dsh_egress.config.accepted import Accepted
 from dsh_egress.config.settings import Settings
 from dsh_egress.config.sources import Sources
@@ -64,8 +65,10 @@ def sign(arguments: Namespace, _: Settings) -> int:
     return 0
 
 
-def suggest(_: Namespace, settings: Settings) -> int:
-    print(suggest_policy(Reader(settings.audit_path).records()))
+def suggest(arguments: Namespace, settings: Settings) -> int:
+    reader = Reader(settings.audit_path)
+    is_wanted = selector(reader, arguments.run, arguments.since, arguments.host)
+    print(suggest_policy(filter(is_wanted, reader.records())))
     return 0
 
 

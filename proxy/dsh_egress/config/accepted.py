@@ -11,6 +11,7 @@ from typing import Any
 
 from dsh_egress.files import locked, write_atomically
 from dsh_egress.messages import UserError
+from dsh_egress.model import dsh
 
 FILE = "accepted.json"
 _FORMAT = 1
@@ -31,6 +32,9 @@ class Accepted:
         self._stored = self._read()
         self.first_seen: dict[str, list[str]] = {}
         self.pending: dict[str, list[str]] = {}
+        self._has_started = False
+        self.started_with_no_key = False
+        """The user has yet to type a first key, and to choose its provider."""
 
     def reload(self) -> bool:
         """Whether anything has changed."""
@@ -42,12 +46,31 @@ class Accepted:
 
     def among(self, subject: str, found: list[str]) -> list[str]:
         """Those of `found` that are accepted. The others are noted as pending."""
-        known = self._stored["places"].get(subject)
-        if known is None:
-            known = self.first_seen.setdefault(subject, list(found))
+        if subject not in self._stored["places"] and not (self._has_started and subject in self.first_seen):
+            self.take(subject, found)
+        known = [*self._stored["places"].get(subject, []), *self.first_seen.get(subject, [])]
         if others := [place for place in found if place not in known]:
             self.pending[subject] = list(dict.fromkeys([*self.pending.get(subject, []), *others]))
         return [place for place in found if place in known]
+
+    def take(self, subject: str, found: list[str]) -> None:
+        """Accept these without asking."""
+        self.first_seen[subject] = list(dict.fromkeys([*self.first_seen.get(subject, []), *found]))
+
+    def notices(self) -> list[str]:
+        return [
+            f"new for {subject}, and not used: {', '.join(places)}. If you added that, run: dsh-egress accept"
+            for subject, places in self.pending.items()
+        ]
+
+    def keep_first_seen(self) -> None:
+        if self._with_first_seen() != self._stored["places"]:
+            with self._editing() as stored:
+                stored["places"] = self._with_first_seen()
+
+    def _with_first_seen(self) -> dict[str, list[str]]:
+        places: dict[str, list[str]] = self._stored["places"]
+        return places | {key: list(dict.fromkeys([*places.get(key, []), *new])) for key, new in self.first_seen.items()}
 
     def standing_policies(self, directory: Path, paths: list[Path]) -> dict[str, list[str]]:
         """The project policies that earlier runs saw: in this directory, or at these paths from anywhere."""
@@ -68,10 +91,11 @@ class Accepted:
 
     def remember(self, directory: Path, policies: dict[str, list[str]]) -> None:
         """At the start of a run: what was seen for the first time, and the project policies in force."""
+        self._has_started, self.started_with_no_key = True, dsh.STORED_KEYS not in self._with_first_seen()
         if not self.first_seen and policies == self._stored["projects"].get(str(directory), {}):
             return
         with self._editing() as stored:
-            stored["places"] = self.first_seen | stored["places"]
+            stored["places"] = self._with_first_seen()
             _set_policies(stored, directory, policies)
 
     def note(self, section: str, path: Path) -> None:
@@ -82,7 +106,7 @@ class Accepted:
     def accept(self, directory: Path, policies: dict[str, list[str]]) -> None:
         """Take all that is pending, and let only these texts of the project's policies stand."""
         with self._editing() as stored:
-            stored["places"] = self.first_seen | stored["places"]
+            stored["places"] = self._with_first_seen()
             for subject, places in self.pending.items():
                 stored["places"][subject] = list(dict.fromkeys([*stored["places"].get(subject, []), *places]))
             stored["changed"] = {}

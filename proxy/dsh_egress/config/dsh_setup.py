@@ -30,17 +30,51 @@ def read_setup(environ: Mapping[str, str], accepted: Accepted | None = None) -> 
     for name in ("DEEPSEEK_BASE_URL", "DEEPSEEK_SEARCH_BASE_URL"):
         if name not in environ and (url := _url(variables.get(name))):
             providers[url] = dsh.KEY_VARIABLE
+    servers = _mcp_servers(home)
     if accepted:
-        entries = {f"{url.origin_text} with {key or 'no key'}": url for url, key in providers.items()}
-        kept = accepted.among(f"DSH's configuration in {home}", list(entries))
-        providers = {entries[entry]: providers[entries[entry]] for entry in kept}
+        models = {f"{url.origin_text} with {key or 'no key'}": url for url, key in providers.items()}
+        tools = {f"the MCP server {url.origin_text}{url.path}": url for url in servers}
+        if accepted.started_with_no_key:
+            well_known = [entry for entry, url in models.items() if url.host.text in dsh.PROVIDER_HOSTS.values()]
+            accepted.take(subject_of(home), well_known)
+        kept = accepted.among(subject_of(home), [*models, *tools])
+        providers = {url: providers[url] for entry, url in models.items() if entry in kept}
+        servers = [url for entry, url in tools.items() if entry in kept]
     return dsh.Setup(
         home,
         _url(environ.get("DEEPSEEK_BASE_URL")),
         _url(environ.get("DEEPSEEK_SEARCH_BASE_URL")),
         _url(environ.get("DSH_TELEMETRY_OTLP_URL") or variables.get("DSH_TELEMETRY_OTLP_URL")),
         providers,
+        tuple(servers),
     )
+
+
+def subject_of(home: Path) -> str:
+    return f"DSH's configuration in {home}"
+
+
+def setup_files(home: Path) -> list[Path]:
+    return [home / ".env", home / "settings.yaml", *_plugin_files(home)]
+
+
+def _plugin_files(home: Path) -> list[Path]:
+    return [home / "cordis.patch.yml", *sorted(home.glob("profiles/*/cordis*.yml"))]
+
+
+def _mcp_servers(home: Path) -> list[Url]:
+    waiting: list[Any] = []
+    for path in filter(os.path.isfile, _plugin_files(home)):
+        with contextlib.suppress(OSError, yaml.YAMLError, RecursionError):
+            waiting.append(yaml.load(path.read_bytes(), yaml.CBaseLoader))  # which ignores DSH's own tags
+    found, seen = [], set()
+    for value in waiting:  # it grows as we go, and an alias can lead to one value many times
+        if isinstance(value, dict | list) and id(value) not in seen:
+            seen.add(id(value))
+            waiting.extend(value.values() if isinstance(value, dict) else value)
+            if isinstance(value, dict) and value.get("transport") == "streamable-http":
+                found.append(_url(value.get("url")))
+    return [url for url in found if url]
 
 
 def _providers(settings: Any) -> dict[Url, str]:

@@ -1,54 +1,86 @@
-"""Adds a rule to the user's policy as text, so that comments and layout stay as they were."""
+"""Adds rules to the user's policy, and removes them, as text, so that comments and layout stay as they were."""
 
 import json
 import re
+import shlex
 import stat
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
+
+import yaml
 
 from dsh_egress.files import locked, write_atomically
 from dsh_egress.messages import UserError
+from dsh_egress.model.decision import Grant
 from dsh_egress.policy.file import PolicyError, PolicyFile, parse_policy, read_bytes
 from dsh_egress.policy.layers import Policy, Role
-from dsh_egress.policy.schema import WEB_PORTS, AllowRule, Rule
+from dsh_egress.policy.rule_text import parse_rule, rule_for
+from dsh_egress.policy.schema import WEB_PORTS, AllowRule
 
 
-def rule_text(host: str, ports: list[int], private: bool = False, opaque: bool = False) -> str:
-    """One line of YAML. The host is quoted, so it stays text whatever it holds."""
-    wanted = {f"ports: {sorted(ports)}": bool(ports), "private: true": private, "inspect: false": opaque}
-    keys = [key for key, is_wanted in wanted.items() if is_wanted]
-    return f"{{host: {json.dumps(host)}, {', '.join(keys)}}}" if keys else json.dumps(host)
-
-
-def parse_rule(key: str, text: str) -> Rule | AllowRule:
-    try:
-        document = parse_policy(f"version: 1\n{key}: [{text}]".encode(), "").document
-    except PolicyError as error:
-        raise UserError(str(error).partition(": ")[2]) from None
-    return (*document.allow, *document.deny)[0]
-
-
-def rule_for(key: str, target: str, private: bool = False, opaque: bool = False) -> str:
-    """From HOST[:PORT] as it was typed."""
-    rule = parse_rule(key, json.dumps(target, ensure_ascii=False))
-    return rule_text(str(rule.host), list(rule.ports or ()), private, opaque)
-
-
-def allow_rule(policy: Policy, target: str, private: bool, opaque: bool, secrets: list[str]) -> str:
+def allow_rule(policy: Policy, target: str, grant: Grant) -> str:
     """The rule for `dsh-egress allow`. One that could have no effect is an error, and is not written."""
-    text = rule_for("allow", target, private, opaque)
-    if secrets:
-        text = (text[:-1] if text.startswith("{") else f"{{host: {text}") + f", secrets: {json.dumps(secrets)}}}"
+    text = rule_for("allow", target, grant)
     rule = parse_rule("allow", text)
-    own = [layer for layer in policy.layers[1:] if layer.role is Role.USER and layer.file.document.unlisted == "deny"]
-    if policy.base.role not in (Role.USER, Role.DEFAULT) and (private or opaque or not own):
-        raise UserError(f"your policy can only tighten {policy.base.file.name}. Its owner can add the rule: {text}")
+    own = [x for x in policy.layers[1:] if x.role is Role.USER and policy.unlisted_in(x) != "allow"]
+    is_for_base = grant.private or grant.opaque or grant.model or grant.any_login or grant.secrets
+    if not policy.base.is_users and (is_for_base or not own):
+        way = f"Give it to one run with: --allow {shlex.quote(text)}" if policy.base.takes_grants else ""
+        way = way or f"Its owner can add the rule: {text}"
+        raise UserError(f"your policy can only tighten {policy.base.file.name}. {way}")
     ports = rule.ports or WEB_PORTS
     naming = [x for _, x in policy.base.file.allow.find(rule.host.samples()[0]) if ports & x.allowed_ports]
-    if private and not opaque and naming and all(x.reads_requests for x in naming):
+    if grant == Grant(private=True) and naming and all(x.reads_requests for x in naming):
         # Opening an address must not lift the limits that the host already has.
-        limits = {"methods": sorted(naming[0].methods or ()), "paths": list(naming[0].paths or ())}
+        first = naming[0]
+        limits = {
+            "access": first.access,
+            "methods": sorted(first.methods or ()),
+            "paths": first.paths,
+            "model": first.model,
+        }
         text = text[:-1] + "".join(f", {key}: {json.dumps(value)}" for key, value in limits.items() if value) + "}"
     return text
+
+
+def remove_rules(path: Path, is_unwanted: Callable[[AllowRule], bool]) -> list[str]:
+    """Returns the text of each allow rule that was taken out."""
+    real = path.resolve()
+    if not real.exists():
+        return []
+    with locked(real.parent):
+        file = parse_policy(read_bytes(real), str(path))
+        numbers = [number for number, rule in enumerate(file.document.allow) if is_unwanted(rule)]
+        if not numbers:
+            return []
+        removed: list[str] = []
+        try:
+            source = file.data.decode()
+            for number in reversed(numbers):
+                source, text = _without(source, number)
+                removed.insert(0, text)
+            after = parse_policy(source.encode(), str(path)).document
+        except (UnicodeError, PolicyError, yaml.YAMLError, AttributeError):
+            after = None
+        kept = tuple(rule for rule in file.document.allow if not is_unwanted(rule))
+        if not after or dict(after) != dict(file.document) | {"allow": kept}:
+            raise UserError(f"{path} is left as it was, since its layout is unusual. Remove the rule by hand.")
+        write_atomically(real, source.encode(), stat.S_IMODE(real.stat().st_mode))
+    return removed
+
+
+def _without(source: str, number: int) -> tuple[str, str]:
+    document: Any = yaml.compose(source, yaml.SafeLoader)
+    rules = next(value for key, value in document.value if key.value == "allow")
+    last = node = rules.value[number]
+    while isinstance(last, yaml.CollectionNode) and not last.flow_style:  # a block ends only where the next begins
+        last = last.value[-1][1] if isinstance(last, yaml.MappingNode) else last.value[-1]
+    before, after = source[: node.start_mark.index], source[last.end_mark.index :]
+    text = " ".join(source[len(before) : last.end_mark.index].split())
+    if rules.flow_style:
+        return before + re.sub(r"\A\s*, ?", "", after), text
+    return before[: before.rfind("\n", 0, before.rindex("-")) + 1] + after.partition("\n")[2], text
 
 
 def add_rule(path: Path, key: str, text: str) -> bool:

@@ -23,7 +23,7 @@ class LiveConfig:
         self._own_ports: frozenset[int] = frozenset()
         self._reading = asyncio.Lock()
         self._secrets_at = clock()
-        self._told: set[str] = {*startup.secrets.warnings}
+        self._told: set[str] = {*startup.secrets.warnings, *startup.settle_acceptances()}
         policy = startup.sources.policy
         self.snapshot = Snapshot(policy, self._machine(policy), self._read_secrets(policy), startup.clients)
 
@@ -46,17 +46,17 @@ class LiveConfig:
     async def reload_secrets(self) -> None:
         async with self._reading:
             vault = await asyncio.to_thread(self._read_secrets, self.snapshot.policy)
-            self.snapshot = replace(self.snapshot, vault=vault)
+            self.snapshot = replace(self.snapshot, vault=vault, machine=self._machine(self.snapshot.policy))
 
     def _machine(self, policy: Policy) -> Machine:
         settings, setup = self._startup.settings, self._startup.secrets.setup
-        return describe_machine(policy, settings, setup, self.clock(), self._resolver.own_addresses(), self._own_ports)
+        own, command = self._resolver.own_addresses(), "run" if self._startup.run_id else "serve"
+        return describe_machine(policy, settings, setup, self.clock(), own, self._own_ports, command)
 
     def _read(self, force: bool) -> tuple[Policy, Vault, Clients]:
         policy, vault, clients = self._startup.sources.refresh(force), self.snapshot.vault, self.snapshot.clients
         changed = force or policy is not self.snapshot.policy
         if changed or self.clock() - self._secrets_at >= _SECRETS_SECONDS:
-            self._startup.take_up_acceptances()
             vault = self._read_secrets(policy)
         if changed and (path := self._startup.settings.clients_file):
             try:
@@ -68,9 +68,10 @@ class LiveConfig:
     def _read_secrets(self, policy: Policy) -> Vault:
         loader = self._startup.secrets
         self._secrets_at = self.clock()
+        self._startup.follow_dsh()
         vault = loader.load(policy)
         vault.tripwire.secret_in(b" ")  # builds its automata here, and not in the first request
-        problems = {*loader.errors, *loader.warnings}
+        problems = {*loader.errors, *loader.warnings, *self._startup.settle_acceptances()}
         for problem in problems - self._told:
             diagnostics.warning(problem)
         self._told = problems

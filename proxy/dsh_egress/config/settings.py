@@ -21,10 +21,14 @@ DEFAULT_STATE_DIR = user_state_path("dsh-egress")
 OUR_PROXY_VARIABLE = "DSH_EGRESS_PROXY_URL"
 INSIDE_RUN = Path("/run/dsh-egress")
 """Holds our files inside the confinement. Not under /tmp, which DSH's own sandbox hides."""
+RUN_FLAGS = "flags.json"
 
 
 def _split(value: object) -> object:
-    return [part.strip() for part in value.split(",") if part.strip()] if isinstance(value, str) else value
+    """A comma inside braces belongs to a rule."""
+    if not isinstance(value, str):
+        return value
+    return [part.strip() for part in re.findall(r"(?:\{.*?\}|[^,])+", value) if part.strip()]
 
 
 _MANY = BeforeValidator(_split)  # in a variable, values are separated by commas
@@ -38,7 +42,10 @@ class Settings(BaseSettings):
     model_config = SettingsConfigDict(env_prefix=_PREFIX, env_ignore_empty=True, enable_decoding=False, frozen=True)
 
     policy: Annotated[list[str], _MANY] = _setting(
-        [], "P", "a policy file, a shipped name (strict) or an https URL; later ones only tighten"
+        [], "P", "a policy file, a shipped name (open, strict) or an https URL; later ones only tighten"
+    )
+    allow: Annotated[list[str], _MANY] = _setting(
+        [], "HOST[:PORT]", "allow a host, or add a whole rule, for this start only; it extends --policy too"
     )
     policy_key: Annotated[list[Path], _MANY] = _setting([], "PEM", "a public key that may sign a policy from a URL")
     policy_poll: float = _setting(60, "SECONDS", "how often a policy URL is polled (default 60)", ge=0.1)

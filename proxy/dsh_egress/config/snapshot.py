@@ -27,6 +27,7 @@ def describe_machine(
     now: float = 0,
     own_addresses: frozenset[Address] = frozenset(),
     own_ports: frozenset[int] = frozenset(),
+    command: str = "run",
 ) -> Machine:
     """A setting that loosens a check counts only while the policy permits it."""
     return Machine(
@@ -37,4 +38,7 @@ def describe_machine(
         setup.model_apis,
         fake_ip=settings.fake_ip and permits(policy, "fake_ip"),
         parent_resolves=settings.parent_resolves and permits(policy, "parent_resolves"),
+        mcp_servers=frozenset((url.host.key, url.port, url.path) for url in setup.mcp_servers),
+        command=command,
+        allow_flags=tuple(settings.allow),
     )

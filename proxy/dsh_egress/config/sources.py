@@ -11,9 +11,11 @@ from dsh_egress.config.settings import Settings, flag_of, user_policy_path
 from dsh_egress.messages import UserError, say
 from dsh_egress.policy.file import PolicyFile, parse_policy
 from dsh_egress.policy.layers import Layer, Policy, Role, only_tightens
+from dsh_egress.policy.rule_text import file_of_rules, parse_rule, rule_for
 
 ORGANISATION_POLICY = Path("/etc/dsh-egress/policy.yaml")
 PROJECT_POLICY = ".dsh-egress.yaml"
+GRANTED = "your grants"
 EXPIRY_WARNING_SECONDS = 7 * 86400
 
 
@@ -34,8 +36,13 @@ class Sources:
         """By path, the earlier and stricter texts of the project's policies."""
         if accepted:
             self._recall(accepted)
-        self._layers = self._present()
+        self._given = [_given_rule(text) for text in settings.allow]
+        self.granted: list[str] = []
+        """More allow rules, in YAML, which count from the next `refresh`."""
+        self._layers, self._rules = self._present(), list(self._given)
         self.policy = self._combine()
+        if self._given and not any(layer.takes_grants for layer in self.policy.layers):
+            raise UserError(f"--allow cannot loosen {self.policy.base.file.name}. Its owner can add the rule.")
         self._loaded_at = time.time()
         self._warn()
 
@@ -50,18 +57,20 @@ class Sources:
                 place.refresh(force)
             except UserError as error:
                 self.tell(f"{error}\nThe last good policy stays in force.")
-        layers = self._present()
-        if [x.file.digest for x in layers] != [x.file.digest for x in self._layers]:
-            self._layers = layers
+        layers, rules = self._present(), [*self._given, *self.granted]
+        files_changed = [x.file.digest for x in layers] != [x.file.digest for x in self._layers]
+        if files_changed or rules != self._rules:
+            self._layers, self._rules = layers, rules
             try:
                 self.policy = self._combine()
             except UserError as error:
                 # The new policy wins over a setting that it no longer permits; see `permits`.
-                self.policy = Policy(layers)
+                self.policy = Policy(layers, file_of_rules(GRANTED, rules))
                 self.tell(str(error))
             self._loaded_at = time.time()
             revision = self.policy.base.file.document.revision
-            self.tell(f"policy {self.policy.digest} is in force" + (f" (revision {revision})" if revision else ""))
+            if files_changed:
+                self.tell(f"policy {self.policy.digest} is in force" + (f" (revision {revision})" if revision else ""))
         self._warn()
         return self.policy
 
@@ -99,7 +108,7 @@ class Sources:
         return layers + [Layer(Role.PROJECT, file) for versions in self.earlier.values() for file in versions]
 
     def _combine(self) -> Policy:
-        policy = Policy(self._layers)
+        policy = Policy(self._layers, file_of_rules(GRANTED, self._rules))
         for name in ("fake_ip", "parent_resolves"):
             if getattr(self._settings, name):
                 require_permit(policy, name)
@@ -120,6 +129,15 @@ class Sources:
             if notice not in self._told:
                 self._told.add(notice)
                 self.tell(notice)
+
+
+def _given_rule(text: str) -> str:
+    try:
+        rule = text if text.startswith("{") else rule_for("allow", text)
+        parse_rule("allow", rule)
+    except UserError as error:
+        raise UserError(f"--allow: {error}") from None
+    return " ".join(rule.splitlines())
 
 
 def permits(policy: Policy, setting: str) -> bool:

@@ -3,14 +3,15 @@
 import contextlib
 import os
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from pathlib import Path
 from secrets import token_hex
 
 from dsh_egress.audit.file import AuditFile
 from dsh_egress.config.accepted import Accepted
 from dsh_egress.config.clients import Clients, read_clients
-from dsh_egress.config.dsh_setup import read_setup
+from dsh_egress.config.dsh_setup import read_setup, setup_files
 from dsh_egress.config.settings import Settings
 from dsh_egress.config.sources import Sources, project_directories, require_permit
 from dsh_egress.messages import UserError, explain, say
@@ -19,7 +20,7 @@ from dsh_egress.net.parent import Parent
 from dsh_egress.net.roots import KEY_FILE, read_roots
 from dsh_egress.policy.layers import Policy
 from dsh_egress.secrets.findings import Context
-from dsh_egress.secrets.inventory import Inventory
+from dsh_egress.secrets.inventory import Fingerprint, Inventory, fingerprint
 from dsh_egress.secrets.vault import Vault, VaultLoader
 
 
@@ -36,16 +37,32 @@ class Startup:
     audit_file: AuditFile
     addon_files: dict[Path, bytes]
     """The text of each. The organisation's come first."""
+    run_id: str | None
+    _dsh_files: list[Fingerprint | None] = field(default_factory=list)
 
     @property
     def setup(self) -> dsh.Setup:
         return self.secrets.setup
 
-    def take_up_acceptances(self) -> None:
-        """After `dsh-egress accept`, a running proxy may send keys to more places."""
+    def follow_dsh(self) -> None:
+        """Take up what DSH's settings now say, as far as it is accepted, and any `dsh-egress accept`."""
         with contextlib.suppress(UserError, OSError):
-            if self.accepted and self.accepted.reload():
-                self.secrets.use_setup(read_setup(os.environ, self.accepted))
+            if not self.accepted:
+                return
+            has_accepted, files = self.accepted.reload(), [fingerprint(path) for path in setup_files(self.setup.home)]
+            if has_accepted or files != self._dsh_files:
+                self._dsh_files[:] = files
+                setup = read_setup(os.environ, self.accepted)
+                if has_accepted or setup != self.setup:
+                    self.secrets.use_setup(setup)
+
+    def settle_acceptances(self) -> list[str]:
+        """Store what was seen for the first time, and say what waits for the user."""
+        if not self.accepted:
+            return []
+        with contextlib.suppress(UserError, OSError):
+            self.accepted.keep_first_seen()
+        return self.accepted.notices()
 
     @property
     def inventory(self) -> Inventory:
@@ -88,8 +105,9 @@ def load_startup(
     rotates = not personal or settings.audit_path.resolve().is_relative_to(settings.state_dir.resolve())
     audit_file = AuditFile(settings.audit_path, settings.audit_max_bytes if rotates else None)
     roots = read_roots(settings.trust)
+    run_id = f"{datetime.now(UTC):%Y%m%d-%H%M%S-%f}" if personal else None
     return Startup(
-        settings, sources, clients, accepted, secrets, vault, roots, settings.parent(), audit_file, addon_files
+        settings, sources, clients, accepted, secrets, vault, roots, settings.parent(), audit_file, addon_files, run_id
     )
 
 

@@ -1,19 +1,22 @@
 """Verdicts for URLs, outside a proxy: `check`, `policy test`, and the look ahead that `run` takes."""
 
 import asyncio
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cache
 
 from dsh_egress.config.settings import Settings
 from dsh_egress.config.snapshot import Snapshot
 from dsh_egress.guard import judge, wording
+from dsh_egress.model.act import Act, Deed
 from dsh_egress.model.host import Address, Host, Malformed
 from dsh_egress.model.request import Request
 from dsh_egress.model.url import Url, parse_url
 from dsh_egress.model.verdict import Verdict
 from dsh_egress.net.lookup import NameResolver
 from dsh_egress.net.parent import Parent
+from dsh_egress.policy import acts
+from dsh_egress.policy.provider_fetch import asks_for_fetch
 
 _LOOKUPS_AT_ONCE = 16
 
@@ -23,6 +26,30 @@ class Explanation:
     verdict: Verdict
     url: Url | None = None
     addresses: tuple[Address, ...] = ()
+    request: Request | None = None
+
+
+@dataclass(frozen=True)
+class Sample:
+    """A request, but for its URL."""
+
+    method: str = "GET"
+    headers: Mapping[str, str] = field(default_factory=dict)
+    body: bytes = b""
+
+    def act_at(self, url: Url, to_model: bool) -> Act:
+        headers = {name.lower().encode(): value.encode() for name, value in self.headers.items()}
+        headers[b"content-length"] = b"%d" % len(self.body)
+        is_json = self.body.lstrip()[:1] in (b"{", b"[")
+        kind = headers.get(b"content-type", b"application/json" if is_json else b"application/x-www-form-urlencoded")
+        act = acts.from_head(self.method, url, headers, to_model)
+        if self.method != "POST" or not self.body:
+            return act
+        from dsh_egress.policy import read_shapes
+
+        if (shape := read_shapes.shape_for(self.method, url, act)) and read_shapes.as_read(shape, self.body, kind):
+            return acts.read_of(url.host)
+        return Act(Deed.PROVIDER_FETCH) if to_model and is_json and asks_for_fetch(self.body) else act
 
 
 class LazyResolver:
@@ -49,21 +76,22 @@ class LazyResolver:
 
 
 async def explain_url(
-    snapshot: Snapshot, raw: str | Url, method: str, resolver: NameResolver, parent: Parent | None = None
+    snapshot: Snapshot, raw: str | Url, sample: Sample, resolver: NameResolver, parent: Parent | None = None
 ) -> Explanation:
     try:
         url = parse_url(raw) if isinstance(raw, str) else raw
     except Malformed as error:
         return Explanation(wording.unreadable(error))
-    request = Request(url.host, url.port, None if method == "CONNECT" else method, url.path)
+    act = sample.act_at(url, snapshot.policy.is_model_api(url.host, url.port, snapshot.machine))
+    request = Request(url.host, url.port, None if sample.method == "CONNECT" else sample.method, url.path, act=act)
     checked = await judge.check(lambda: snapshot, resolver, parent, request)
-    return Explanation(checked.verdict, url, checked.addresses)
+    return Explanation(checked.verdict, url, checked.addresses, request)
 
 
 def explain_urls(
-    snapshot: Snapshot, urls: Sequence[str | Url], method: str, resolver: NameResolver, parent: Parent | None = None
+    snapshot: Snapshot, urls: Sequence[str | Url], sample: Sample, resolver: NameResolver, parent: Parent | None = None
 ) -> list[Explanation]:
     async def every() -> list[Explanation]:
-        return await asyncio.gather(*(explain_url(snapshot, url, method, resolver, parent) for url in urls))
+        return await asyncio.gather(*(explain_url(snapshot, url, sample, resolver, parent) for url in urls))
 
     return asyncio.run(every())

@@ -9,15 +9,17 @@ Nothing reaches an origin except through `connect`, which refuses a flow that th
 
 import contextlib
 from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
 
 import msgspec
 from mitmproxy import http
 
-from dsh_egress.audit.file import AuditFile
 from dsh_egress.audit.metrics import Metrics
 from dsh_egress.config.clients import NEEDS_LOGIN
 from dsh_egress.config.live import LiveConfig
+from dsh_egress.config.startup import Startup
 from dsh_egress.guard import targets
+from dsh_egress.guard.budget import Budget
 from dsh_egress.guard.gate import Gate
 from dsh_egress.guard.link import Link
 from dsh_egress.guard.records import record_of
@@ -25,13 +27,14 @@ from dsh_egress.guard.refusal import http_refusal, refuse, verdict_for
 from dsh_egress.guard.state import FlowState, Tunnel, attach, state_of
 from dsh_egress.http.messages import by_name, make_request, with_length
 from dsh_egress.model import limits
+from dsh_egress.model.act import READ, Act, Deed
 from dsh_egress.model.addresses import is_loopback
 from dsh_egress.model.record import Record
 from dsh_egress.model.request import Client, Request
 from dsh_egress.model.url import Url
 from dsh_egress.model.verdict import Reason, Refused, Verdict, refusal
+from dsh_egress.policy import acts
 from dsh_egress.secrets.issued import Issued
-from dsh_egress.secrets.vault import VaultLoader
 
 HOOKS = ("requestheaders", "request", "responseheaders", "websocket_message")
 """Those of mitmproxy's hooks that a check may have."""
@@ -41,10 +44,9 @@ type BoundHook = Callable[[http.HTTPFlow], Awaitable[None] | None]
 
 
 class Guard:
-    def __init__(
-        self, config: LiveConfig, gate: Gate, secrets: VaultLoader, audit: AuditFile, metrics: Metrics
-    ) -> None:
-        self.config, self.gate, self.secrets, self.audit, self.metrics = config, gate, secrets, audit, metrics
+    def __init__(self, config: LiveConfig, gate: Gate, budget: Budget, startup: Startup, metrics: Metrics) -> None:
+        self.config, self.gate, self.budget, self.metrics = config, gate, budget, metrics
+        self.secrets, self.audit, self._run_id = startup.secrets, startup.audit_file, startup.run_id
         self.issued = Issued()
         self.on_record: list[Callable[[Record], object]] = []
         self.checks: Sequence[object] = ()
@@ -79,13 +81,20 @@ class Guard:
         try:
             state.headers = by_name(request.data.headers.fields)
             url = state.url = targets.url_of(request, state.tunnel)
-            state.request = Request(url.host, url.port, request.method, url.path, client=state.client)
-            snapshot = self.config.snapshot
-            state.to_model = (url.host.key, url.port) in snapshot.machine.model_apis
+            snapshot, method = self.config.snapshot, targets.text(request.data.method)
+            state.to_model = snapshot.policy.is_model_api(url.host, url.port, snapshot.machine)
+            act = acts.from_head(method, url, state.headers, state.to_model)
+            if act.deed is Deed.ENCODED_NAME and self.budget.was_redirected_to(state.client, url):
+                act = READ
+            state.request = Request(url.host, url.port, method, url.path, client=state.client, act=act)
             if snapshot.clients.has_revoked(state.client):
                 raise Refused(NEEDS_LOGIN)
         except Exception as error:
             refuse(flow, verdict_for(error))
+
+    def judge(self, state: FlowState) -> None:
+        """By what is known so far. Raises unless the flow may go on."""
+        self.gate.judge(state)
 
     def seal(self, flow: http.HTTPFlow) -> None:
         """Note what the checks have seen."""
@@ -130,6 +139,11 @@ class Guard:
         if not state.is_refused and self.was_edited(flow):
             raise Refused.because(Reason.INTERNAL_ERROR, "The request changed after it was checked.")
         self.require_audit()
+        if not (state.is_refused or state.verdict.allowed):
+            self.judge(state)
+        if state.verdict.is_charged and not state.charged and not self.budget.charge(state, flow.request):
+            state.request = replace(state.request, act=Act(Deed.OVER_BUDGET))
+            self.judge(state)
         return await self.gate.connect(state, last, may_use_spare)
 
     def outgoing(self, flow: http.HTTPFlow) -> http.Request:
@@ -148,6 +162,8 @@ class Guard:
 
     def hold(self, state: FlowState, size: int) -> None:
         """Count this many bytes as kept in memory for this flow. Raises if there is no room for them."""
+        if state.verdict_as_send and size > limits.READ_BODY_BYTES:
+            raise Refused(state.verdict_as_send)
         if size > limits.HELD_BODY_BYTES:
             why = f"The request must be read whole to be checked, and is over {limits.HELD_BODY_BYTES >> 20} MiB."
             raise Refused.because(Reason.LIMIT_EXCEEDED, why)
@@ -171,7 +187,7 @@ class Guard:
         self.forget(state)
         snapshot = self.config.snapshot
         state.policy = state.policy or snapshot.policy.digest
-        record = record_of(state, snapshot.vault.tripwire)
+        record = record_of(state, snapshot.vault.tripwire, self._run_id)
         self.audit.append(self._encoder.encode(record))
         self.metrics.add(record)
         for observer in self.on_record:

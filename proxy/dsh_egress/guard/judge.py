@@ -26,12 +26,12 @@ type Check = Callable[[Request], Awaitable[Checked]]
 
 def judge(snapshot: Snapshot, request: Request) -> Verdict:
     """With the addresses that the request has, if any. Nothing is looked up."""
-    return wording.verdict_of(decide(snapshot.policy, request, snapshot.machine), snapshot.policy, request)
+    return wording.verdict_of(decide(snapshot.policy, request, snapshot.machine), snapshot, request)
 
 
 def judge_uninspected(snapshot: Snapshot, request: Request, protocol: str) -> Verdict:
     decision = decide_uninspected(snapshot.policy, request, snapshot.machine)
-    return wording.verdict_of(decision, snapshot.policy, request, protocol)
+    return wording.verdict_of(decision, snapshot, request, protocol)
 
 
 async def check(
@@ -40,7 +40,7 @@ async def check(
     """`current` is asked again after the lookup, since the policy may have changed meanwhile."""
     snapshot, host = current(), request.host
     if secret := snapshot.vault.tripwire.secret_in(host.text.encode()):
-        return Checked(wording.secret_found(secret, "host name", snapshot.policy))
+        return Checked(wording.secret_found(secret, "host name", snapshot))
     verdict = judge(snapshot, request.at(()))
     if not verdict.allowed:
         return Checked(verdict)

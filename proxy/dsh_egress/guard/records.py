@@ -4,16 +4,17 @@ import time
 from functools import lru_cache
 
 from dsh_egress.guard.state import FlowState
+from dsh_egress.model.act import Deed
 from dsh_egress.model.record import Record
 from dsh_egress.model.verdict import FAILURES
 from dsh_egress.secrets.tripwire import Tripwire
 
 WITHHELD = "[withheld]"
 # With these a line stays under 4 KiB, up to which writes of several workers to one pipe do not mix.
-_PATH, _NAME, _NAMES = 512, 80, 12
+_PATH, _REMEDY, _NAME, _NAMES = 512, 700, 80, 12
 
 
-def record_of(state: FlowState, tripwire: Tripwire) -> Record:
+def record_of(state: FlowState, tripwire: Tripwire, run_id: str | None) -> Record:
     verdict, request = state.verdict, state.request
     address = verdict.address or state.address
     second, millisecond = divmod(int(state.started * 1000), 1000)
@@ -30,8 +31,10 @@ def record_of(state: FlowState, tripwire: Tripwire) -> Record:
         bytes_in=state.bytes_in,
         duration_ms=round((time.time() - state.started) * 1000, 1),
         aborted=not state.is_finished,
-        message=verdict.why or None,
-        remedy=verdict.remedy or None,
+        message=verdict.why[:_REMEDY] or None,
+        remedy=verdict.remedy if 0 < len(verdict.remedy) <= _REMEDY else None,
+        run=run_id,
+        charged=state.charged,
     )
     if state.removed:
         record.removed = tuple(_safe(name, tripwire)[:_NAME] for name in state.removed[:_NAMES])
@@ -40,6 +43,10 @@ def record_of(state: FlowState, tripwire: Tripwire) -> Record:
     if state.is_described:
         record.method, record.host, record.port = request.method or "CONNECT", request.host.text, request.port
         record.path = request.path if request.method else None
+        if request.method:
+            is_model = state.to_model and request.act.deed is not Deed.PROVIDER_FETCH
+            record.act = "model" if is_model else "read" if request.act.is_read else "send"
+        record.redirect = state.redirect and _safe(state.redirect, tripwire)
         _withhold_secrets(record, tripwire)
         record.method, record.path = record.method[:_NAME], record.path and record.path[:_PATH]
     return record
@@ -47,7 +54,7 @@ def record_of(state: FlowState, tripwire: Tripwire) -> Record:
 
 def _withhold_secrets(record: Record, tripwire: Tripwire) -> None:
     parts = [record.method or "", record.host or "", record.path or ""]
-    if not tripwire.secret_in(" ".join([*parts, record.message or ""]).encode()):
+    if not tripwire.secret_in(" ".join([*parts, record.message or "", record.remedy or ""]).encode()):
         return
     record.message, record.remedy = record.message and _safe(record.message, tripwire), None
     cleaned = [_safe(part, tripwire) for part in parts]

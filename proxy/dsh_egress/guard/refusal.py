@@ -26,6 +26,9 @@ def refuse(flow: http.HTTPFlow, verdict: Verdict) -> None:
         flow.websocket.messages[-1].drop()
     elif state.status is None:
         flow.response = http_refusal(verdict)
+        if state.headers.get(b"user-agent", b"").startswith(b"git/"):  # it shows no other kind of body
+            flow.response.headers["Content-Type"] = "text/plain; charset=utf-8"
+            flow.response.text = f"{message_of(verdict)} ({verdict.reason})\n"
 
 
 def verdict_for(error: Exception) -> Verdict:

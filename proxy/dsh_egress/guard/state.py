@@ -52,6 +52,9 @@ class FlowState:
     from_dsh: bool = False
     user_id: bytes = b""
     is_websocket: bool = False
+    may_be_export: bool = False
+    verdict_as_send: Verdict | None = None
+    """Set while only its body can still save it from this refusal."""
     decoded: bytes | None = None
     """The whole body, with its Content-Encoding undone."""
     scan_upload: Callable[[], UploadScanner] | None = None
@@ -75,6 +78,8 @@ class FlowState:
     status: int | None = None
     bytes_out: int = 0
     bytes_in: int = 0
+    charged: int = 0
+    redirect: str | None = None
     removed: tuple[str, ...] = ()
     unfilled: tuple[str, ...] = ()
     is_finished: bool = False

@@ -2,13 +2,16 @@
 
 import shlex
 
+from dsh_egress.config.snapshot import Snapshot
+from dsh_egress.model.act import Deed
 from dsh_egress.model.decision import Allow, Ask, Cause, Decision, Deny, Grant
 from dsh_egress.model.host import Host, Malformed
 from dsh_egress.model.request import Request
 from dsh_egress.model.url import UnknownScheme, Url
-from dsh_egress.model.verdict import Reason, Verdict, refusal
-from dsh_egress.policy.layers import Policy
-from dsh_egress.policy.schema import WEB_PORTS
+from dsh_egress.model.verdict import Reason, Verdict, Wish, refusal
+from dsh_egress.policy.layers import Policy, Role
+from dsh_egress.policy.rule_text import allow_command, rule_text
+from dsh_egress.policy.schema import WEB_PORTS, is_method
 from dsh_egress.secrets.secret import Secret
 
 _SENTENCES = {
@@ -27,20 +30,64 @@ _SENTENCES = {
     Cause.UNLISTED: "{host} is not on the allow list.",
     Cause.PORT: "Port {port} is not allowed on {host}.",
     Cause.NOT_HTTP: "{protocol}",
+    Cause.SENDS: "It needs the user's consent to {action}.",
+    Cause.FOREIGN_LOGIN: "This would {action} under a login or key that is not the user's. "
+    "If the user has just stored that key in DSH, they can run `dsh-egress accept`.",
 }
+_ACTIONS = {
+    Deed.READ: "read from {host}",
+    Deed.ENCODED_NAME: "read from {host}, whose name looks like encoded data",
+    Deed.OVER_BUDGET: "read from {host}, since reads of unlisted hosts have used up this hour's budget",
+    Deed.UPLOAD: "upload {size} to {host}",
+    Deed.CHANGE: "send a {method} request to {host}",
+    Deed.WEBSOCKET: "open a WebSocket to {host}",
+    Deed.PUSH: "push to {host}{subject}",
+    Deed.PUSH_IMAGE: "push an image to {host}{subject}",
+    Deed.PUBLISH: "publish a package to {host}",
+    Deed.CREATE_REPOSITORY: "create a repository on {host}",
+    Deed.COMMENT: "post a comment on {host}",
+    Deed.OPEN_ISSUE: "open an issue on {host}",
+    Deed.OPEN_PULL_REQUEST: "open a pull request on {host}",
+    Deed.GRAPHQL: "change data on {host} through GraphQL",
+    Deed.PROVIDER_FETCH: "have the model provider {host} fetch a URL",
+}
+_LONGEST_PATHS = 400  # a command that is longer could not be checked by eye
 
 
-def verdict_of(decision: Decision, policy: Policy, request: Request, protocol: str = "") -> Verdict:
+def verdict_of(decision: Decision, snapshot: Snapshot, request: Request, protocol: str = "") -> Verdict:
     """`protocol` is the sentence that says what a connection spoke, if that was not HTTP."""
     if isinstance(decision, Allow):
-        if not (reported := decision.reported):
-            return Verdict(True, None, "", decision.rule, decision.layer, opaque=decision.opaque)
-        why = _explain(reported, policy, request, protocol)
-        return Verdict(True, reported.reason, why, decision.rule, decision.layer, opaque=decision.opaque)
-    denial = decision.refusal if isinstance(decision, Ask) else decision
-    remedy = allow_command(request, decision.grant) if isinstance(decision, Ask) else ""
-    why = _explain(denial, policy, request, protocol)
-    return Verdict(False, denial.reason, why, denial.rule, denial.layer, remedy, denial.address)
+        reported = decision.reported
+        reason, why = (
+            (reported.reason, _explain(reported, snapshot.policy, request, protocol)) if reported else (None, "")
+        )
+        return Verdict(
+            True, reason, why, decision.rule, decision.layer, opaque=decision.opaque, is_charged=decision.is_charged
+        )
+    denial, remedy, wish = decision.refusal if isinstance(decision, Ask) else decision, "", None
+    if isinstance(decision, Ask) and _can_be_written(grant := decision.grant):
+        remedy = _remedy(snapshot, request.host, request.port, grant, decision.needs_flag)
+        wish = Wish(_wished_action(request, grant), _rule(request.host, request.port, grant))
+    why = _explain(denial, snapshot.policy, request, protocol)
+    return Verdict(False, denial.reason, why, denial.rule, denial.layer, remedy, denial.address, wish=wish)
+
+
+def action_of(request: Request) -> str:
+    act = request.act
+    host = request.host.authority(None if request.port in WEB_PORTS else request.port)
+    method = " or ".join(request.methods)[:80]
+    return _ACTIONS[act.deed].format(
+        host=host, subject=act.subject[:_LONGEST_PATHS], method=method, size=size_text(act.size)
+    )
+
+
+def size_text(size: int | None) -> str:
+    if size is None:
+        return "data"
+    for unit, bytes_in_it in (("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
+        if size >= bytes_in_it:
+            return f"{size / bytes_in_it:.1f}".removesuffix(".0") + f" {unit}"
+    return "1 byte" if size == 1 else f"{size} bytes"
 
 
 def is_about_this_machine(why: str) -> bool:
@@ -49,16 +96,11 @@ def is_about_this_machine(why: str) -> bool:
     return any(_SENTENCES[cause].rpartition("}")[2] in why for cause in causes)
 
 
-def allow_command(request: Request, grant: Grant) -> str:
-    flags = [flag for flag, wanted in (("--private", grant.private), ("--no-inspect", grant.opaque)) if wanted]
-    return _allow(request.host, None if request.port in WEB_PORTS and not grant.opaque else request.port, flags)
-
-
-def secret_found(secret: Secret, place: str, policy: Policy, url: Url | None = None) -> Verdict:
+def secret_found(secret: Secret, place: str, snapshot: Snapshot, url: Url | None = None) -> Verdict:
     """Given the `url`, the remedy says that the secret belongs there."""
-    remedy = ""
-    if url and secret.name and policy.base.is_users:
-        remedy = _allow(url.host, None if url.port in WEB_PORTS else url.port, ["--secret", secret.name])
+    remedy, base = "", snapshot.policy.base
+    if url and secret.name and base.takes_grants:
+        remedy = _remedy(snapshot, url.host, url.port, Grant(secrets=(secret.name,)), not base.is_users)
     return Verdict(False, Reason.SECRET_DETECTED, f"The {place} holds {secret.description}.", remedy=remedy)
 
 
@@ -67,10 +109,43 @@ def unreadable(error: Malformed) -> Verdict:
     return refusal(reason, f"{str(error)[0].upper()}{str(error)[1:]}.")
 
 
-def _allow(host: Host, port: int | None, flags: list[str]) -> str:
-    target = host.authority(port)
-    words = [*flags, "--", target] if target.startswith("-") else [target, *flags]
-    return shlex.join(["dsh-egress", "allow", *words])
+def _can_be_written(grant: Grant) -> bool:
+    """A send whose path no pattern can stand for gets no command, since that would be far wider than the request."""
+    if grant.methods and not (grant.paths and all(is_method(name) and name.isupper() for name in grant.methods)):
+        return False
+    return sum(map(len, grant.paths)) <= _LONGEST_PATHS
+
+
+def _wished_action(request: Request, grant: Grant) -> str:
+    place = request.host.authority(request.port)
+    if grant.opaque:
+        return f"open a tunnel to {place} that is not inspected"
+    if grant.private:
+        return f"connect to {place}, which is not a public address"
+    if grant == Grant():
+        return f"connect to {place}"
+    return action_of(request) + (" under a login that is not yours" if grant.any_login else "")
+
+
+def _port_of(port: int, grant: Grant) -> int | None:
+    return None if port in WEB_PORTS and not grant.opaque else port
+
+
+def _rule(host: Host, port: int, grant: Grant) -> str:
+    return rule_text(host.text, [port] if _port_of(port, grant) else [], grant)
+
+
+def _remedy(snapshot: Snapshot, host: Host, port: int, grant: Grant, needs_flag: bool) -> str:
+    target = host.authority(_port_of(port, grant))
+    if not needs_flag:
+        return allow_command(target, grant)
+    words = ["dsh-egress", snapshot.machine.command]
+    for layer in snapshot.policy.layers:
+        words += ["--policy", layer.file.name] if layer.role is Role.COMMAND_LINE else []
+    for earlier in snapshot.machine.allow_flags:
+        words += ["--allow", earlier]
+    words += ["--allow", target if grant == Grant() and not target.startswith("-") else _rule(host, port, grant)]
+    return shlex.join(words) + (" -- COMMAND" if snapshot.machine.command == "run" else "")
 
 
 def _explain(denial: Deny, policy: Policy, request: Request, protocol: str) -> str:
@@ -82,6 +157,7 @@ def _explain(denial: Deny, policy: Policy, request: Request, protocol: str) -> s
         detail=denial.detail,
         expiry=f"{policy.expiry[0]:%Y-%m-%d %H:%M %Z}" if policy.expiry else "",
         protocol=protocol,
+        action=action_of(request),
     )
     grant, base = denial.owners_grant, policy.base.file.name
     if grant and grant.opaque:

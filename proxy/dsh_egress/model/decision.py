@@ -24,6 +24,8 @@ class Cause(Enum):
     UNLISTED = auto()
     PORT = auto()
     NOT_HTTP = auto()
+    SENDS = auto()
+    FOREIGN_LOGIN = auto()
 
 
 REASONS = {
@@ -41,6 +43,8 @@ REASONS = {
     Cause.UNLISTED: Reason.NOT_LISTED,
     Cause.PORT: Reason.PORT_NOT_ALLOWED,
     Cause.NOT_HTTP: Reason.PROTOCOL_NOT_ALLOWED,
+    Cause.SENDS: Reason.NEEDS_CONSENT,
+    Cause.FOREIGN_LOGIN: Reason.FOREIGN_CREDENTIAL,
 }
 
 
@@ -50,6 +54,12 @@ class Grant:
 
     private: bool = False
     opaque: bool = False
+    read: bool = False
+    methods: tuple[str, ...] = ()
+    paths: tuple[str, ...] = ()
+    model: bool = False
+    any_login: bool = False
+    secrets: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,6 +84,8 @@ class Ask:
 
     refusal: Deny
     grant: Grant
+    needs_flag: bool = False
+    """A `--policy` refuses it, which `--allow` extends and the user's own policy does not."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,6 +96,8 @@ class Allow:
     """A CONNECT that is relayed without inspection."""
     reported: Deny | None = None
     """What would have refused it, but for `mode: report`."""
+    is_charged: bool = False
+    """It counts against the read budget."""
 
 
 type Decision = Allow | Deny | Ask

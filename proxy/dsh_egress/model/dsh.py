@@ -16,6 +16,8 @@ USER_ID_HEADER = b"x-deepseek-harness-user-id"
 BODY_EXTENSION_PREFIX = "dsh_"  # docs/deepseek-llm-api-wire-extensions.md
 KEY_VARIABLE = "DEEPSEEK_API_KEY"
 WEB_PORT = 3080
+STORED_KEYS = "the keys that DSH has stored"
+"""The subject under which those are accepted."""
 
 # Providers that DSH's settings may name without a baseURL, from the catalogue of its pi-ai adapter.
 PROVIDER_HOSTS = {
@@ -62,6 +64,7 @@ class Setup:
     collector: Url | None = None
     providers: Mapping[Url, str] = field(default_factory=dict)
     """Model APIs from settings.yaml, each with the name of the key that it is sent."""
+    mcp_servers: tuple[Url, ...] = ()
 
     @property
     def deepseek(self) -> list[Url]:

@@ -32,6 +32,10 @@ PIECES_PER_TURN = 128
 """Chunks or frames that one connection may have handled before the others get a turn."""
 INTERIM_RESPONSES = 1000
 
+READ_BODY_BYTES = 4 * MIB
+"""A larger body is a send, whatever its shape."""
+GRAPHQL_BYTES = 64 * KIB
+
 CONNECTIONS = 10_000
 
 SPARE_SECONDS = 25

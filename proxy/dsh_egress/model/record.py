@@ -29,6 +29,14 @@ class Record(msgspec.Struct, kw_only=True, gc=False):
     aborted: bool = False
     message: str | None = None
     remedy: str | None = None
+    run: str | None = None
+    """Which `run` it belongs to. These sort by their start."""
+    act: str | None = None
+    """read, send, or model for a request to a model API."""
+    charged: int = 0
+    """Bytes of the read budget."""
+    redirect: str | None = None
+    """The host and port that a refused redirect pointed to."""
 
     @property
     def destination(self) -> str:

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from dsh_egress.model.act import SEND, Act
 from dsh_egress.model.host import Address, Host
 from dsh_egress.model.url import Url
 
@@ -28,9 +29,19 @@ class Request:
     otlp: bool = False
     addresses: tuple[Address, ...] = ()
     client: Client = NOBODY
+    act: Act = SEND
+    has_foreign_login: bool = False
+    """We hold the user's login for this host, and the request carries another."""
 
     def at(self, addresses: tuple[Address, ...]) -> "Request":
-        return Request(self.host, self.port, self.method, self.path, self.otlp, addresses, self.client)
+        if addresses is self.addresses:
+            return self
+        parts = self.host, self.port, self.method, self.path, self.otlp
+        return Request(*parts, addresses, self.client, self.act, self.has_foreign_login)
+
+    @property
+    def methods(self) -> tuple[str, ...]:
+        return (self.method, *self.act.other_methods) if self.method else ()
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,3 +54,8 @@ class Machine:
     model_apis: frozenset[tuple[str, int]] = frozenset()
     fake_ip: bool = False
     parent_resolves: bool = False
+    mcp_servers: frozenset[tuple[str, int, str]] = frozenset()
+    """The host, port and path of each."""
+    command: str = "run"
+    allow_flags: tuple[str, ...] = ()
+    """These two say how this proxy was started, for remedies."""

@@ -11,6 +11,8 @@ class Reason(StrEnum):
     TELEMETRY = "telemetry"
     DENIED_BY_RULE = "denied_by_rule"
     NOT_LISTED = "not_listed"
+    NEEDS_CONSENT = "needs_consent"
+    FOREIGN_CREDENTIAL = "foreign_credential"
     PORT_NOT_ALLOWED = "port_not_allowed"
     HOST_MISMATCH = "host_mismatch"
     REDIRECT_DENIED = "redirect_denied"
@@ -28,9 +30,19 @@ class Reason(StrEnum):
 
 FAILURES = frozenset({Reason.DNS_FAILED, Reason.CONNECT_FAILED, Reason.UPSTREAM_TLS_FAILED, Reason.INTERNAL_ERROR})
 """Not policy: these are answered with 502 or 504."""
-RULE_REASONS = frozenset({Reason.DENIED_BY_RULE, Reason.NOT_LISTED, Reason.PORT_NOT_ALLOWED})
+RULE_REASONS = frozenset(
+    {Reason.DENIED_BY_RULE, Reason.NOT_LISTED, Reason.PORT_NOT_ALLOWED, Reason.NEEDS_CONSENT, Reason.FOREIGN_CREDENTIAL}
+)
 """What `allow`, `deny` and `unlisted` can refuse for, and so all that `mode: report` passes."""
 BUILT_IN = "built-in"
+
+
+@dataclass(frozen=True, slots=True)
+class Wish:
+    action: str
+    """In the user's terms, such as "push to git.example.com/acme/app"."""
+    rule: str
+    """The narrowest allow rule for it, in YAML."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,6 +60,10 @@ class Verdict:
     opaque: bool = False
     """A CONNECT that is relayed without inspection."""
     timed_out: bool = False
+    is_charged: bool = False
+    """It counts against the read budget."""
+    wish: Wish | None = None
+    """Set if the user could allow it."""
 
     @property
     def word(self) -> str:

@@ -11,7 +11,7 @@ from dsh_egress.model.addresses import LOCALHOST, Kind, known_addresses, reading
 from dsh_egress.model.decision import Allow, Ask, Cause, Decision, Deny, Grant
 from dsh_egress.model.host import Address, Host
 from dsh_egress.model.request import Machine, Request
-from dsh_egress.policy import rules
+from dsh_egress.policy import acts, rules
 from dsh_egress.policy.layers import Layer, Policy, Role
 from dsh_egress.policy.schema import AllowRule
 
@@ -21,44 +21,62 @@ def decide(policy: Policy, request: Request, machine: Machine) -> Decision:
         return refusal
     known = known_addresses(request.host)
     addresses = known or request.addresses
-    answers = [(layer, rules.apply(policy, layer, request, addresses)) for layer in policy.layers]
+    answers = [(layer, rules.apply(policy, layer, request, addresses, machine)) for layer in policy.layers]
     refusals = [(layer, answer) for layer, answer in answers if isinstance(answer, Deny)]
     enforced = [(layer, refusal) for layer, refusal in refusals if policy.enforces(layer)]
 
     # A name that the rules refuse is never looked up, so its addresses cannot be the reason.
     closed = _closed_address(policy, request, addresses, machine) if known or not enforced else None
     if closed:
-        can_open = closed.owners_grant and policy.base.is_users and _user_can_lift(enforced)
-        return Ask(replace(closed, owners_grant=None), Grant(private=True)) if can_open else closed
+        can_open = closed.owners_grant and policy.base.takes_grants and _user_can_lift(enforced)
+        return _ask(policy, replace(closed, owners_grant=None), Grant(private=True), enforced) if can_open else closed
     if enforced:
         by_deny_rule = [refusal for _, refusal in enforced if refusal.cause in rules.BY_DENY_RULE]
         _, first = enforced[0]
         if by_deny_rule:
             return by_deny_rule[0]
-        return Ask(first, Grant()) if _user_can_lift(enforced) else first
+        return _ask(policy, first, _narrowest(first, request), enforced) if _user_can_lift(enforced) else first
 
     opaque = request.method is None and _is_opaque(policy, request, machine)
+    is_charged = any(isinstance(answer, Allow) and answer.is_charged for _, answer in answers)
     if refusals:
         _, reported = refusals[0]
-        return Allow(reported.rule, reported.layer, opaque, reported)
+        return Allow(reported.rule, reported.layer, opaque, reported, is_charged)
     _, by_base = answers[0]
-    return replace(by_base, opaque=True) if opaque and isinstance(by_base, Allow) else by_base
+    if isinstance(by_base, Allow) and (opaque or is_charged != by_base.is_charged):
+        return replace(by_base, opaque=opaque, is_charged=is_charged)
+    return by_base
 
 
 def decide_uninspected(policy: Policy, request: Request, machine: Machine) -> Deny | Ask:
     """For a connection that turned out not to be HTTP, although no rule made it an opaque tunnel."""
     decision = decide(policy, request, machine)
+    can_lift, needs_flag = policy.base.takes_grants, not policy.base.is_users
     if isinstance(decision, Allow):
-        refusal, grant, is_users = Deny(Cause.NOT_HTTP), Grant(opaque=True), policy.base.is_users
+        refusal, grant = Deny(Cause.NOT_HTTP), Grant(opaque=True)
     elif isinstance(decision, Ask):
-        refusal, grant, is_users = decision.refusal, replace(decision.grant, opaque=True), policy.base.is_users
+        refusal, grant = decision.refusal, Grant(decision.grant.private, opaque=True)
+        needs_flag = needs_flag or decision.needs_flag
     elif decision.cause in (Cause.UNLISTED, Cause.OTHER_REQUESTS_ONLY, Cause.PORT):
-        refusal, grant, is_users = decision, Grant(opaque=True), False
+        refusal, grant, can_lift = decision, Grant(opaque=True), False
     else:
         return decision
     if not _may_be_opaque(policy, request, machine):
         return refusal
-    return Ask(refusal, grant) if is_users else replace(refusal, owners_grant=grant)
+    return Ask(refusal, grant, needs_flag) if can_lift else replace(refusal, owners_grant=grant)
+
+
+def _ask(policy: Policy, refusal: Deny, grant: Grant, refusals: list[tuple[Layer, Deny]]) -> Ask:
+    layers = [layer for layer, _ in refusals] + ([policy.base] if grant.private else [])
+    return Ask(refusal, grant, needs_flag=not all(layer.is_users for layer in layers))
+
+
+def _narrowest(refusal: Deny, request: Request) -> Grant:
+    if refusal.cause is Cause.PORT or request.method is None:
+        return Grant()
+    if request.act.is_read and refusal.cause in (Cause.UNLISTED, Cause.SENDS):
+        return Grant(read=True)
+    return replace(acts.grant_for(request), any_login=refusal.cause is Cause.FOREIGN_LOGIN)
 
 
 def _expired(policy: Policy, machine: Machine) -> Deny | None:
@@ -106,7 +124,7 @@ def _why_closed(policy: Policy, request: Request, address: Address, kind: Kind, 
         return None
     if (is_own or address.is_unspecified) and request.port in machine.own_ports:
         return Cause.THIS_PROXY
-    if any(_opens(rule, request.host, address, kind) for _, rule in rules.naming(policy.base, request)):
+    if any(_opens(x.rule, request.host, address, kind) for x in policy.base.naming(request.host, request.port)):
         return None
     if kind is Kind.FAKE_IP and request.host.address is None:
         return None if machine.fake_ip else Cause.FAKE_IP
@@ -126,18 +144,17 @@ def _opened_by_true(host: Host, address: Address, kind: Kind) -> bool:
 
 
 def _is_opaque(policy: Policy, request: Request, machine: Machine) -> bool:
-    granted = any(not rule.inspect for _, rule in rules.naming(policy.base, request))
+    granted = any(not named.rule.inspect for named in policy.base.naming(request.host, request.port))
     return granted and _may_be_opaque(policy, request, machine)
 
 
 def _may_be_opaque(policy: Policy, request: Request, machine: Machine) -> bool:
     """A tunnel cannot go uninspected while stripping, or any layer's rule, needs to see its requests."""
-    is_model_api = (request.host.key, request.port) in machine.model_apis
-    if is_model_api and (policy.strips_headers or policy.strips_body):
+    if policy.is_model_api(request.host, request.port, machine) and (policy.strips_headers or policy.strips_body):
         return False
     return not any(rules.needs_requests(policy, layer, request) for layer in policy.layers)
 
 
 def _user_can_lift(refusals: list[tuple[Layer, Deny]]) -> bool:
-    """Whether a rule in the user's own policy would be enough."""
-    return all(layer.is_users and refusal.cause not in rules.BY_DENY_RULE for layer, refusal in refusals)
+    """Whether a rule of the user's would be enough."""
+    return all(layer.takes_grants and refusal.cause not in rules.BY_DENY_RULE for layer, refusal in refusals)

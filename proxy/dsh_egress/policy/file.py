@@ -19,7 +19,7 @@ from dsh_egress.policy.schema import AllowRule, Document, Rule
 from dsh_egress.policy.syntax import Location, Problem, Tree, Unreadable, read_tree
 
 SHIPPED = Path(__file__).parent.parent / "policies"
-SHIPPED_NAMES = ("default", "strict")
+SHIPPED_NAMES = ("default", "open", "strict")
 
 _SECTIONS: dict[str, type[schema.Section]] = {
     "allow": AllowRule,

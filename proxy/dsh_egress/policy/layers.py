@@ -2,15 +2,17 @@
 
 import hashlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from operator import attrgetter
 from pathlib import Path
+from typing import NamedTuple
 
 from dsh_egress.model.host import Host
 from dsh_egress.model.pattern import HostSet
+from dsh_egress.model.request import Machine
 from dsh_egress.policy.file import PolicyFile, shipped
-from dsh_egress.policy.schema import Credential, Document, Launch
+from dsh_egress.policy.schema import AllowRule, Credential, Document, Launch
 
 
 class Role(StrEnum):
@@ -21,10 +23,37 @@ class Role(StrEnum):
     PROJECT = "project"
 
 
+class Named(NamedTuple):
+    rule: AllowRule
+    file: PolicyFile
+    number: int
+
+    @property
+    def citation(self) -> str:
+        return self.file.cite(f"allow {self.rule.host}", "allow", self.number)
+
+
 @dataclass(frozen=True, slots=True)
 class Layer:
     role: Role
     file: PolicyFile
+    grants: PolicyFile | None = None
+    """Allow rules that the user has given beside this file."""
+
+    @property
+    def takes_grants(self) -> bool:
+        """An organisation's, a signed and a project's policy do not."""
+        return self.role not in (Role.ORGANISATION, Role.PROJECT) and not self.file.name.startswith("https://")
+
+    def naming(self, host: Host, port: int) -> list[Named]:
+        """The allow rules for this host and port."""
+        return [
+            Named(rule, file, number)
+            for file in ((self.file, self.grants) if self.grants else (self.file,))
+            if file.document.allow
+            for number, rule in file.allow.find(host)
+            if port in rule.allowed_ports
+        ]
 
     @property
     def is_users(self) -> bool:
@@ -34,7 +63,6 @@ class Layer:
 
 # Each switch, with its tighter value. Any layer can choose that one; only the base can choose the other.
 SWITCHES: dict[str, object] = {
-    "unlisted": "deny",
     "mode": "enforce",
     "privacy.telemetry": "block",
     "privacy.identity_headers": "strip",
@@ -43,14 +71,21 @@ SWITCHES: dict[str, object] = {
 }
 
 
+_LOOSEST_FIRST = (None, "allow", "read", "deny")
+
+
 class Policy:
-    def __init__(self, layers: Sequence[Layer]) -> None:
+    def __init__(self, layers: Sequence[Layer], grants: PolicyFile | None = None) -> None:
         if not layers or layers[0].role is Role.PROJECT:
             layers = [Layer(Role.DEFAULT, shipped("default")), *layers]
-        self.layers = tuple(layers)
+        self.grants = grants
+        self.layers = tuple(replace(layer, grants=grants) if layer.takes_grants else layer for layer in layers)
         self.base = self.layers[0]
-        documents = [layer.file.document for layer in self.layers]
-        self.digest = hashlib.sha256("".join(x.file.digest for x in self.layers).encode()).hexdigest()[:12]
+        files = [layer.file for layer in self.layers]
+        documents = [file.document for file in files]
+        self.digest = hashlib.sha256("".join(file.digest for file in (*files, grants) if file).encode()).hexdigest()[
+            :12
+        ]
 
         tight = {key: self.switch(key)[0] == value for key, value in SWITCHES.items()}
         self.enforces_base = tight["mode"]
@@ -59,6 +94,10 @@ class Policy:
         self.strips_body = tight["privacy.body_extensions"]
         self.tripwire = tight["secrets.tripwire"]
         self.base_unlisted = documents[0].unlisted or shipped("default").document.unlisted
+        self.checks_logins = any(self.unlisted_in(layer) != "allow" for layer in self.layers)
+        self.budget_file = min(self._files_with("read_budget"), key=lambda file: file.document.read_budget or 0)
+        self.read_budget = int(self.budget_file.document.read_budget or 0)
+        self.unlisted_file = max(self._files_with("unlisted"), key=lambda file: _strictness(file.document))
 
         self.collectors = HostSet(documents[0].privacy.collectors)
         # Binding one takes a real value away from the agent, so the user's own layers may do it too.
@@ -92,8 +131,15 @@ class Policy:
 
     def secrets_bound_to(self, host: Host, port: int) -> frozenset[str]:
         """The names of the secrets that the base says belong to this host."""
-        rules = [rule for _, rule in self.base.file.allow.find(host) if port in rule.allowed_ports]
-        return frozenset(name for rule in rules for name in rule.secrets)
+        return frozenset(name for named in self.base.naming(host, port) for name in named.rule.secrets)
+
+    def is_model_api(self, host: Host, port: int, machine: Machine) -> bool:
+        return (host.key, port) in machine.model_apis or any(x.rule.model for x in self.base.naming(host, port))
+
+    def _files_with(self, key: str) -> list[PolicyFile]:
+        """Those that set this key, with the default in place of a base that does not."""
+        base = self.base.file if getattr(self.base.file.document, key) is not None else shipped("default")
+        return [base, *(x.file for x in self.layers[1:] if getattr(x.file.document, key) is not None)]
 
     def switch(self, key: str) -> tuple[object, PolicyFile]:
         """A switch's effective value, and the file that it comes from."""
@@ -108,7 +154,11 @@ class Policy:
         for layer in self.layers[1:]:
             document = layer.file.document
             tried = {
-                "allow": document.allow and document.unlisted != "deny",
+                "allow": document.allow and document.unlisted not in ("read", "deny"),
+                "unlisted": document.unlisted == "allow" and self.base_unlisted != "allow",
+                "read_budget": (document.read_budget or 0) > self.read_budget,
+                "model": any(rule.model for rule in document.allow),
+                "any_login": any(rule.any_login for rule in document.allow),
                 "private": any(rule.private for rule in document.allow),
                 "inspect: false": any(not rule.inspect for rule in document.allow),
                 "privacy.collectors": document.privacy.collectors,
@@ -128,6 +178,10 @@ class Policy:
                 )
 
 
+def _strictness(document: Document) -> int:
+    return _LOOSEST_FIRST.index(document.unlisted)
+
+
 def only_tightens(old: Document, new: Document) -> bool:
     """Whether, as a tightening layer, `new` refuses all that `old` does. When in doubt, it does not."""
     for key, tighter in SWITCHES.items():
@@ -135,7 +189,11 @@ def only_tightens(old: Document, new: Document) -> bool:
             return False
     if new.mode == "report" and old.mode != "report":
         return False
-    if old.unlisted == "deny" and not set(new.allow) <= set(old.allow):
+    if old.unlisted in ("read", "deny") and (_strictness(new) < _strictness(old) or set(new.allow) - set(old.allow)):
+        return False
+    if new.unlisted == "read" and set(old.allow) - set(new.allow):  # a host that was limited could now be read
+        return False
+    if old.read_budget is not None and (new.read_budget is None or new.read_budget > old.read_budget):
         return False
     if old.expires and not (new.expires and new.expires <= old.expires):
         return False

@@ -10,6 +10,7 @@ from fnmatch import fnmatchcase
 from urllib.parse import unquote
 
 _MOST_READINGS = 64
+_MOST_PATTERNS = 4
 _AMBIGUOUS = re.compile(r"[%;\\#]|//|/\.")
 _PLAIN_ESCAPES = re.compile(r"(?:%(?!2[35EeFf]|3[BbFf]|5[Cc]|00)[0-9A-Fa-f]{2})+")  # not # % . / ; ? \ NUL
 
@@ -90,3 +91,20 @@ def check_pattern(pattern: str) -> str:
     if any("**" in part and part != "**" for part in pattern.split("/")):
         raise ValueError('`**` stands for whole segments: write "/docs/**" or "/**/*.md"')
     return pattern
+
+
+def as_pattern(path: str) -> str:
+    """A pattern for this path and no other, or "" if there is none."""
+    plain = _plain(path)
+    return "" if "*" in plain or "?" in plain or not path.startswith("/") or not plain.isprintable() else path
+
+
+def patterns_for(path: str) -> tuple[str, ...]:
+    """One for each reading of this path, as an allow rule needs. Empty if that cannot be done."""
+    patterns = tuple(as_pattern(reading) for reading in sorted(_readings(path) or ()))
+    return patterns if all(patterns) and len(patterns) <= _MOST_PATTERNS else ()
+
+
+def is_plain(path: str) -> bool:
+    """Whether no server would take it to end otherwise. An escaped slash is let pass: a revision may hold one."""
+    return _readings(re.sub("%2[Ff]", "/", path)) == {_plain(re.sub("%2[Ff]", "/", path))}

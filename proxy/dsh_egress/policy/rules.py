@@ -1,62 +1,96 @@
 """What one layer's `deny`, `allow` and `unlisted` say of a request. Order never matters, and deny wins."""
 
 from dsh_egress.model import dsh
+from dsh_egress.model.act import Deed
 from dsh_egress.model.decision import Allow, Cause, Deny
 from dsh_egress.model.host import Address
-from dsh_egress.model.request import Request
+from dsh_egress.model.request import Machine, Request
 from dsh_egress.policy import paths
-from dsh_egress.policy.layers import Layer, Policy
+from dsh_egress.policy.layers import Layer, Named, Policy
 from dsh_egress.policy.schema import WEB_PORTS, AllowRule, Rule
 
 BY_DENY_RULE = (Cause.DENIED_HOST, Cause.DENIED_REQUEST)
 _NO_OBJECTION = Allow()
 _MODEL_API = Allow("the model API")
+MCP_SERVER = Allow("an MCP server in DSH's configuration")
 
 
-def apply(policy: Policy, layer: Layer, request: Request, addresses: tuple[Address, ...]) -> Allow | Deny:
-    file = layer.file
+def apply(
+    policy: Policy, layer: Layer, request: Request, addresses: tuple[Address, ...], machine: Machine
+) -> Allow | Deny:
     for number, denying in _denying(layer, request, addresses):
         if _deny_matches(denying, request):
             # A range is left out of the citation: it would tell the client what the name resolves to.
             text = "deny range" if denying.host.network and not request.host.address else f"deny {denying.host}"
             cause = Cause.DENIED_REQUEST if denying.reads_requests else Cause.DENIED_HOST
-            return Deny(cause, file.cite(text, "deny", number), layer.role, denying.reason or "")
+            return Deny(cause, layer.file.cite(text, "deny", number), layer.role, denying.reason or "")
 
     unlisted = policy.unlisted_in(layer)
     if layer is not policy.base and unlisted == "allow":
         return _NO_OBJECTION
-    named = naming(layer, request)
-    for number, rule in named:
-        if _allow_matches(rule, request):
-            return Allow(file.cite(f"allow {rule.host}", "allow", number), layer.role)
-    if named:
-        number, rule = named[0]
-        return Deny(Cause.OTHER_REQUESTS_ONLY, file.cite(f"allow {rule.host}", "allow", number), layer.role)
-    if request.host.text == dsh.MODEL_API.host.text and request.port == dsh.MODEL_API.port:
-        return _MODEL_API
-    citation = file.cite(f"unlisted: {unlisted}", "unlisted")
-    if unlisted == "deny" and not file.allow.find(request.host):
-        return Deny(Cause.UNLISTED, citation, layer.role)
-    if unlisted == "allow" and request.port in WEB_PORTS:
-        return Allow(citation, layer.role)
-    return Deny(Cause.PORT, citation, layer.role)
-
-
-def naming(layer: Layer, request: Request) -> list[tuple[int, AllowRule]]:
-    """The allow rules that name this host and port, each with its place in the file."""
-    return [
-        (number, rule) for number, rule in layer.file.allow.find(request.host) if request.port in rule.allowed_ports
-    ]
+    named = layer.naming(request.host, request.port)
+    if request.has_foreign_login and layer is policy.base and _refuses_foreign_login(policy, named, request, machine):
+        return Deny(Cause.FOREIGN_LOGIN, layer=layer.role)
+    for one in named:
+        if _covers(one.rule, request) and _permits(one.rule, request):
+            return Allow(one.citation, layer.role)
+    limiting = [one for one in named if one.rule.access != "send"]
+    if all(one.rule.access == "read" for one in limiting) and (answer := _for_dsh(policy, unlisted, request, machine)):
+        return answer
+    for one in limiting:
+        if _covers(one.rule, request):
+            return Deny(Cause.SENDS, one.citation, layer.role)
+    if limiting:
+        return Deny(Cause.OTHER_REQUESTS_ONLY, limiting[0].citation, layer.role)
+    return _as_unlisted(layer, unlisted, request, is_named=bool(named))
 
 
 def needs_requests(policy: Policy, layer: Layer, request: Request) -> bool:
-    """Whether this layer can judge the host only by seeing each request's method or path."""
+    """Whether this layer can judge the host only by seeing each request."""
     if any(rule.reads_requests for _, rule in _denying(layer, request, request.addresses)):
         return True
-    if layer is policy.base or policy.unlisted_in(layer) == "allow":
+    unlisted = policy.unlisted_in(layer)
+    if layer is policy.base or unlisted == "allow":
         return False
-    named = naming(layer, request)
-    return bool(named) and all(rule.reads_requests for _, rule in named)
+    named = layer.naming(request.host, request.port)
+    return (bool(named) or unlisted == "read") and all(one.rule.reads_requests for one in named)
+
+
+def _as_unlisted(layer: Layer, unlisted: str, request: Request, is_named: bool) -> Allow | Deny:
+    citation = layer.file.cite(f"unlisted: {unlisted}", "unlisted")
+    if is_named and (unlisted == "deny" or request.port not in WEB_PORTS):
+        return Deny(Cause.OTHER_REQUESTS_ONLY, citation, layer.role)
+    if unlisted == "deny":
+        if request.host.text == dsh.MODEL_API.host.text and request.act.deed is Deed.PROVIDER_FETCH:
+            return Deny(Cause.SENDS, citation, layer.role)
+        return Deny(Cause.PORT if layer.file.allow.find(request.host) else Cause.UNLISTED, citation, layer.role)
+    if request.port not in WEB_PORTS:
+        return Deny(Cause.PORT, citation, layer.role)
+    if unlisted == "allow" or request.method is None:
+        return Allow(citation, layer.role)
+    if request.act.deed is Deed.READ:
+        return Allow(citation, layer.role, is_charged=True)
+    return Deny(Cause.SENDS, citation, layer.role)
+
+
+def _for_dsh(policy: Policy, unlisted: str, request: Request, machine: Machine) -> Allow | None:
+    """What DSH itself must be able to send to."""
+    host, port = request.host, request.port
+    if request.act.deed is Deed.PROVIDER_FETCH:
+        return None
+    if host.text == dsh.MODEL_API.host.text and port == dsh.MODEL_API.port:
+        return _MODEL_API
+    if unlisted != "read" or port not in WEB_PORTS:
+        return None
+    if policy.is_model_api(host, port, machine):
+        return _MODEL_API
+    return MCP_SERVER if (host.key, port, request.path) in machine.mcp_servers else None
+
+
+def _refuses_foreign_login(policy: Policy, named: list[Named], request: Request, machine: Machine) -> bool:
+    if not policy.checks_logins or any(one.rule.any_login and _covers(one.rule, request) for one in named):
+        return False
+    return not request.act.is_read or policy.is_model_api(request.host, request.port, machine)
 
 
 def _denying(layer: Layer, request: Request, addresses: tuple[Address, ...]) -> list[tuple[int, Rule]]:
@@ -73,14 +107,24 @@ def _deny_matches(rule: Rule, request: Request) -> bool:
         return True
     if request.method is None:  # its requests are judged as they come
         return False
-    if rule.methods is not None and request.method not in rule.methods:
+    if rule.methods is not None and rule.methods.isdisjoint(request.methods):
         return False
     return rule.paths is None or paths.possibly_within(request.path, rule.paths)
 
 
-def _allow_matches(rule: AllowRule, request: Request) -> bool:
+def _covers(rule: AllowRule, request: Request) -> bool:
+    """By method and path."""
     if request.method is None:
         return True
-    if rule.methods is not None and request.method not in rule.methods:
+    if rule.methods is not None and not rule.methods.issuperset(request.methods):
         return False
     return rule.paths is None or paths.surely_within(request.path, rule.paths)
+
+
+def _permits(rule: AllowRule, request: Request) -> bool:
+    """By what the request does."""
+    if request.method is None:
+        return True
+    if rule.access == "read":
+        return request.act.is_read
+    return not (rule.model and request.act.deed is Deed.PROVIDER_FETCH)

@@ -14,6 +14,7 @@ from pydantic import (
     AfterValidator,
     BaseModel,
     BeforeValidator,
+    ByteSize,
     ConfigDict,
     Field,
     PlainValidator,
@@ -46,8 +47,12 @@ def _host(text: str) -> Pattern:
     return parse_pattern(text)
 
 
+def is_method(text: str) -> bool:
+    return re.fullmatch(r"[A-Za-z-]{1,32}", text) is not None
+
+
 def _method(text: str) -> str:
-    if not re.fullmatch(r"[A-Za-z-]+", text):
+    if not is_method(text):
         raise ValueError("not an HTTP method: write a list such as [GET, HEAD]")
     return text.upper()
 
@@ -115,6 +120,16 @@ class AllowRule(Rule):
     ] = Field(False, description="Ranges that this host may resolve into, or true for any private range.")
     inspect: bool = Field(True, description="false relays an opaque tunnel, still address-checked.")
     secrets: frozenset[str] = Field(frozenset(), description="Secrets that belong to this host, by name.")
+    access: Annotated[Literal["read", "send"], _FOLD] | None = Field(
+        None,
+        description="read: only reads, with no budget. send: these methods and paths, leaving the rest to `unlisted`.",
+    )
+    model: bool = Field(False, description="A model API: secrets in its requests are replaced, and not refused.")
+    any_login: bool = Field(False, description="Let a login through that is not the one we hold for this host.")
+
+    @property
+    def reads_requests(self) -> bool:
+        return super().reads_requests or self.access == "read" or self.model
 
     @property
     def allowed_ports(self) -> frozenset[int]:
@@ -123,7 +138,7 @@ class AllowRule(Rule):
     @model_validator(mode="after")
     def _opaque_has_no_requests(self) -> Self:
         if not self.inspect and self.reads_requests:
-            raise ValueError("`methods` and `paths` cannot be checked with `inspect: false`: remove one side")
+            raise ValueError("`methods`, `paths`, `access: read` and `model` cannot be checked with `inspect: false`")
         return self
 
 
@@ -164,6 +179,8 @@ class Source(Section):
 class Test(Section):
     url: str
     method: Method = "GET"
+    headers: dict[str, str] = Field(default_factory=dict)
+    body: str = ""
     expect: AllowOrDeny
     reason: Annotated[Reason, _FOLD] | None = None
     resolves_to: Annotated[
@@ -181,7 +198,12 @@ class Document(Section):
         None, description="Required when signed. From then on all traffic is refused."
     )
     source: Source | None = Field(None, description="Stands for a signed policy at a URL.")
-    unlisted: AllowOrDeny | None = Field(None, description="For hosts that no allow rule names.")
+    unlisted: Annotated[Literal["read", "allow", "deny"], _FOLD] | None = Field(
+        None, description="For hosts that no allow rule names. read: reads pass, within the budget; sends do not."
+    )
+    read_budget: Annotated[ByteSize, Field(ge=0, lt=1 << 62)] | None = Field(
+        None, description="What reads of unlisted hosts may carry in an hour, for each run or client: 256 KiB."
+    )
     mode: Annotated[Literal["enforce", "report"], _FOLD] | None = Field(
         None, description="report logs what allow, deny and unlisted would refuse, and passes it."
     )

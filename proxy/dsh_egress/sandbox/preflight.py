@@ -8,16 +8,17 @@ import sysconfig
 import time
 from pathlib import Path
 
+from dsh_egress.config.dsh_setup import subject_of
 from dsh_egress.config.settings import Settings, user_policy_path
 from dsh_egress.config.snapshot import Snapshot, describe_machine
 from dsh_egress.config.sources import ORGANISATION_POLICY, require_permit
 from dsh_egress.config.startup import Startup
-from dsh_egress.guard.explain import LazyResolver, explain_urls
 from dsh_egress.messages import UserError, say
 from dsh_egress.model import dsh
 from dsh_egress.model.addresses import known_addresses
 from dsh_egress.model.verdict import FAILURES
 from dsh_egress.policy.layers import Policy, Role
+from dsh_egress.policy.schema import WEB_PORTS
 from dsh_egress.processes import fork
 from dsh_egress.sandbox import environment
 from dsh_egress.secrets.inventory import Treatment
@@ -39,12 +40,19 @@ def version_lists(policy: Policy) -> dict[str, tuple[str, ...]]:
 
 def warn_of_model_access(startup: Startup) -> None:
     setup, policy = startup.setup, startup.sources.policy
-    if url := setup.base_url:
+    unusual = [
+        url for url in (*setup.providers, *setup.mcp_servers) if url.port not in WEB_PORTS or known_addresses(url.host)
+    ]
+    named = {url: f"{url.origin_text}, in DSH's configuration," for url in unusual}
+    if named := named | ({setup.base_url: "DEEPSEEK_BASE_URL"} if setup.base_url else {}):
+        from dsh_egress.guard.explain import LazyResolver, Sample, explain_urls
+
         snapshot = Snapshot(policy, describe_machine(policy, startup.settings, setup, time.time()))
-        verdict = explain_urls(snapshot, [url], "CONNECT", LazyResolver(startup.settings), startup.parent)[0].verdict
-        if not verdict.allowed and verdict.reason not in FAILURES:
-            advice = f"To allow it, run: {verdict.remedy}" if verdict.remedy else f"The rule is {verdict.rule}."
-            say(f"DEEPSEEK_BASE_URL will be refused. {verdict.why} {advice}")
+        found = explain_urls(snapshot, list(named), Sample("CONNECT"), LazyResolver(startup.settings), startup.parent)
+        for name, verdict in zip(named.values(), (explanation.verdict for explanation in found), strict=True):
+            if not verdict.allowed and verdict.reason not in FAILURES:
+                advice = f"To allow it, run: {verdict.remedy}" if verdict.remedy else f"The rule is {verdict.rule}."
+                say(f"{name} will be refused. {verdict.why} {advice}")
     keys = [secret for secret in startup.vault.current if secret.name == dsh.KEY_VARIABLE and secret.placeholder]
     for url in setup.endpoints_of(dsh.KEY_VARIABLE) if keys else []:
         if not url.tls and not known_addresses(url.host):
@@ -70,8 +78,11 @@ def settle_accepted(startup: Startup) -> None:
     if changed := [name for name in accepted.changed if Path(name) in policy_files(startup)]:
         raise UserError(f"{changed[0]} changed while a command ran. Check it, and then run: dsh-egress accept")
     accepted.remember(Path.cwd(), startup.sources.project_texts(with_earlier=True))
-    for subject, places in accepted.pending.items():
-        say(f"new for {subject}, and not used: {', '.join(places)}. If you added that, run: dsh-egress accept")
+    usual = f"{dsh.MODEL_API.origin_text} with {dsh.KEY_VARIABLE}"
+    if taken := [place for place in accepted.first_seen.get(subject_of(startup.setup.home), []) if place != usual]:
+        say(f"DSH's configuration names these, so the agent may send to them: {', '.join(taken)}")
+    for notice in accepted.notices():
+        say(notice)
 
 
 def warn_of_secrets(startup: Startup) -> None:

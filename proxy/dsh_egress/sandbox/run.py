@@ -1,6 +1,7 @@
 """`run`: a private proxy, and a command behind it."""
 
 import contextlib
+import json
 import os
 import random
 import socket
@@ -9,11 +10,12 @@ import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
-from dsh_egress.config.settings import Settings, is_inside_run
+from dsh_egress.config.settings import RUN_FLAGS, Settings, is_inside_run
 from dsh_egress.config.startup import Startup, load_startup
 from dsh_egress.imports import as_given
 from dsh_egress.messages import UserError, say
 from dsh_egress.net.roots import BUNDLE_FILE
+from dsh_egress.policy.file import SHIPPED_NAMES
 from dsh_egress.processes import fork
 from dsh_egress.sandbox import environment, npm_roots, preflight, trust
 from dsh_egress.sandbox.command import Command, exit_status
@@ -71,6 +73,11 @@ class _Launch:
         self._ca = ca.with_key
         self._files = trust.trust_files(startup.roots + environment.inherited_roots(os.environ), ca.certificate)
         self._files[environment.BASH_STARTUP] = environment.bash_startup(os.environ, startup)
+        policies = [
+            name if name in SHIPPED_NAMES or "://" in name else os.path.abspath(name) for name in self._settings.policy
+        ]
+        flags = {"policy": [name for name in policies if "://" not in name], "allow": self._settings.allow}
+        self._files[RUN_FLAGS] = json.dumps(flags).encode()  # for `check`
         self._npm_roots = npm_roots.NpmRoots(self._settings.state_dir, self._files[BUNDLE_FILE])
         self.cleanup.callback(self._npm_roots.close)
         self._npm_roots.follow(self._policy)

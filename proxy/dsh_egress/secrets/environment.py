@@ -46,6 +46,8 @@ def _services_to_fill(name: str, value: str, context: Context, uses: Iterable[st
         return ()
     if not (is_model_key or has_secret_name(name)):
         return ()
+    if is_model_key:
+        context.consent(dsh.STORED_KEYS, [])  # the user has a key, so none that DSH stores from now on is the first
     environ, from_files = context.environ, list(uses)
     belongs = key_services(name, value, context) + services(*publishing_hosts(name, environ))
     if name in NPM_VARIABLES:

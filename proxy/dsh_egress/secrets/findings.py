@@ -4,7 +4,7 @@ import hashlib
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from dsh_egress.model import dsh
@@ -53,6 +53,15 @@ class Findings:
         stand_in = placeholder(f"{self.store}-{label}", self.context.salt)
         fillable = stand_in if FITS_A_HEADER.fullmatch(value) else ""
         self.secrets.append(Secret(value.encode(), self.source, belongs, token_paths, name, fillable))
+        return stand_in
+
+    def swap_key(self, value: str, belongs: tuple[Service, ...], name: str) -> str:
+        """For a key in one of DSH's files, which the command can write. Only the first is taken without asking."""
+        stand_in = self.swap(value, belongs, name)
+        if stand_in != value and belongs:
+            entry = f"{name} (SHA-256 {hashlib.sha256(value.encode()).hexdigest()[:16]})"
+            if not self.context.consent(dsh.STORED_KEYS, [entry]):
+                self.secrets[-1] = replace(self.secrets[-1], awaits_consent=True)
         return stand_in
 
     def watch(self, value: str, belongs: Iterable[Service] = (), token_paths: tuple[str, ...] = ()) -> None:

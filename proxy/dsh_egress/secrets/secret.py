@@ -56,6 +56,10 @@ class Secret:
     """Other headers that its placeholder is filled in, beside those with an authenticating name."""
     by_shape: bool = False
     """It was never learned, and only looks like a well-known kind of token."""
+    was_swapped: bool = False
+    """It had a placeholder, until it went from its file."""
+    awaits_consent: bool = False
+    """It turned up in a file that the command can write, so it may be a stranger's."""
 
     @property
     def description(self) -> str:
@@ -66,6 +70,8 @@ class Secret:
 
     def may_fill(self, url: Url, on_loopback: bool, bound_by_rule: bool) -> bool:
         """Whether its placeholder may be filled in on this connection."""
+        if self.awaits_consent:
+            return False
         services = [service for service in self.services if service.is_at(url)]
         if url.tls or on_loopback:
             return bool(services) or bound_by_rule

@@ -32,6 +32,8 @@ class Vault:
         for secret in self.current:
             if secret.placeholder:
                 self.by_placeholder.setdefault(secret.placeholder.encode(), secret)
+        self.logins = [*self.by_placeholder.values(), *(x for x in self._former if x.was_swapped)]
+        """Those that we fill in, or did."""
         self.services_with_roots = [service for secret in self.current for service in secret.services if service.roots]
 
     @cached_property
@@ -101,7 +103,11 @@ class VaultLoader:
         self.variables = variables | {secret.name: secret.placeholder for secret in named}
         if tuple(current) != self._vault.current or policy.tripwire != self._vault.armed:
             values = {secret.value for secret in current}
-            former = [replace(secret, placeholder="") for secret in self._remembered if secret.value not in values]
+            former = [
+                replace(secret, placeholder="", was_swapped=bool(secret.placeholder))
+                for secret in self._remembered
+                if secret.value not in values
+            ]
             self._vault = Vault(current, former, policy.tripwire)
             if len(self._remembered) < _MOST_REMEMBERED:
                 self._remembered |= dict.fromkeys(current)

@@ -10,9 +10,11 @@ from dsh_egress.addons import CHECKS
 from dsh_egress.audit.metrics import Metrics
 from dsh_egress.config.live import LiveConfig
 from dsh_egress.config.startup import Startup
+from dsh_egress.guard.budget import Budget
 from dsh_egress.guard.check import Check
 from dsh_egress.guard.gate import Gate
 from dsh_egress.guard.guard import Guard
+from dsh_egress.guard.ledger import Ledger
 from dsh_egress.messages import UserError, explain
 from dsh_egress.model import dsh, limits
 from dsh_egress.net.authority import Authority
@@ -32,12 +34,14 @@ class Proxy:
         checks: tuple[type[Check], ...] = CHECKS,
         resolver: NameResolver | None = None,
         clock: Callable[[], float] = time.time,
+        ledger: Ledger | None = None,
     ) -> None:
         self.startup, self.authority = startup, authority
         resolver = resolver or Resolver(startup.settings.dns, lambda: client_context(startup.roots))
         self.config = LiveConfig(startup, resolver, clock)
         gate = Gate(self.config, resolver, startup.parent, startup.roots)
-        self.guard = Guard(self.config, gate, startup.secrets, startup.audit_file, metrics or Metrics())
+        budget = Budget(self.config, ledger or Ledger(), has_one_client=startup.run_id is not None)
+        self.guard = Guard(self.config, gate, budget, startup, metrics or Metrics())
         self.guard.use([check(self.guard) for check in checks])
         self.on_policy: list[Callable[[], object]] = []
         self.on_tick: list[Callable[[], object]] = []

@@ -8,6 +8,7 @@ from dsh_egress import diagnostics
 from dsh_egress.audit.metrics import Metrics
 from dsh_egress.config.settings import Settings, listen_address
 from dsh_egress.config.startup import load_startup
+from dsh_egress.guard.ledger import Ledger
 from dsh_egress.messages import UserError
 from dsh_egress.model.addresses import is_loopback, known_addresses
 from dsh_egress.net.authority import Authority
@@ -38,11 +39,11 @@ def serve(settings: Settings) -> int:
     ports = frozenset(sock.getsockname()[1] for sock in (listener, admin) if sock)
     if startup.parent and startup.parent.url.host.is_localhost and startup.parent.url.port in ports:
         startup = replace(startup, parent=None)  # HTTPS_PROXY was set for our clients, machine-wide
-    metrics = Metrics(settings.workers)
+    metrics, ledger = Metrics(settings.workers), Ledger(is_shared=settings.workers > 1)
 
     def work(number: int) -> None:
         metrics.become_worker(number)
-        server = Server(Proxy(startup, authority, metrics), addons)
+        server = Server(Proxy(startup, authority, metrics, ledger=ledger), addons)
         server.proxy.config.set_own_ports(ports)
 
         async def start() -> None:

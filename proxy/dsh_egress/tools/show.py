@@ -10,6 +10,8 @@ from dsh_egress.policy.layers import SWITCHES, Layer, Policy
 def show(policy: Policy) -> Iterator[str]:
     yield f"# Policy {policy.digest}. A request must pass every layer."
     yield "effective:"
+    yield f"  unlisted: {policy.unlisted_file.document.unlisted}  # {policy.unlisted_file.where('unlisted')}"
+    yield f"  read_budget: {policy.read_budget}  # {policy.budget_file.where('read_budget')}"
     for key in SWITCHES:
         value, file = policy.switch(key)
         yield f"  {key}: {str(value).lower()}  # {file.where(*key.split('.'))}"
@@ -20,6 +22,9 @@ def show(policy: Policy) -> Iterator[str]:
         for key, value in layer.file.tree.value.items():
             if key not in ("version", "tests") and value:
                 yield from _entry(layer, key, value)
+    if policy.grants:
+        yield "granted:"
+        yield from (f"  - {_flow(rule)}" for rule in policy.grants.tree.value["allow"])
     yield from (f"# {notice}" for notice in policy.ignored_grants())
 
 

@@ -3,12 +3,12 @@
 import asyncio
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from ipaddress import ip_address
 
 from dsh_egress.config.snapshot import Snapshot
 from dsh_egress.guard import wording
-from dsh_egress.guard.explain import Explanation, explain_url
+from dsh_egress.guard.explain import Explanation, Sample, explain_url
 from dsh_egress.guard.judge import judge
 from dsh_egress.model import dsh
 from dsh_egress.model.host import parse_host
@@ -18,7 +18,9 @@ from dsh_egress.model.verdict import RULE_REASONS, Reason
 from dsh_egress.net.lookup import Assumed
 from dsh_egress.policy.file import PolicyFile
 from dsh_egress.policy.layers import Layer, Policy, Role
+from dsh_egress.policy.rules import MCP_SERVER
 from dsh_egress.secrets.vault import Vault
+from dsh_egress.tools.suggest import act_of
 
 _MACHINE = Machine(model_apis=dsh.Setup().model_apis)
 _DECIDED_BY_POLICY = {None, *RULE_REASONS, Reason.NON_PUBLIC_ADDRESS, Reason.TELEMETRY}
@@ -37,7 +39,10 @@ def run_tests(file: PolicyFile) -> Iterator[Outcome]:
     snapshot, tests = Snapshot(Policy([Layer(Role.COMMAND_LINE, file)]), _MACHINE), file.document.tests
 
     async def explain_all() -> list[Explanation]:
-        return [await explain_url(snapshot, test.url, test.method, Assumed(test.resolves_to)) for test in tests]
+        return [
+            await explain_url(snapshot, x.url, Sample(x.method, x.headers, x.body.encode()), Assumed(x.resolves_to))
+            for x in tests
+        ]
 
     for number, (test, explanation) in enumerate(zip(tests, asyncio.run(explain_all()), strict=True)):
         verdict = explanation.verdict
@@ -71,9 +76,16 @@ def changes(file: PolicyFile, records: Iterable[Record]) -> Counter[str]:
         except ValueError:
             continue
         method = None if record.method == "CONNECT" else record.method
-        request = Request(host, record.port, method, record.path or "/", record.reason == Reason.TELEMETRY, addresses)
+        is_export, act = record.reason == Reason.TELEMETRY, act_of(record, host)
+        request = Request(host, record.port, method, record.path or "/", is_export, addresses, act=act)
+        request = replace(request, has_foreign_login=record.reason == Reason.FOREIGN_CREDENTIAL)
         # A name that passed with an address in a fake-IP pool had the setting, which is no part of the file.
-        machine = Machine(fake_ip=record.verdict == "allow")
+        # Nor are the model APIs and MCP servers in DSH's configuration.
+        machine = Machine(
+            fake_ip=record.verdict == "allow",
+            model_apis=frozenset([(host.key, record.port)] if record.act == "model" else _MACHINE.model_apis),
+            mcp_servers=frozenset([(host.key, record.port, request.path)] if record.rule == MCP_SERVER.rule else []),
+        )
         verdict = judge(Snapshot(policy, machine, nothing), request)
         is_inspected_now = method is None and record.verdict == verdict.word == "allow" and not verdict.opaque
         word = "inspect" if is_inspected_now else verdict.word

@@ -48,6 +48,7 @@ def git_http(directory):
             "CONTENT_TYPE": handler.headers.get("Content-Type", ""),
             "HTTP_CONTENT_ENCODING": handler.headers.get("Content-Encoding", ""),
         }
+        env["GIT_PROTOCOL"] = handler.headers.get("Git-Protocol", "")
         output = subprocess.run(["git", "http-backend"], input=handler.seen.body, env=env, capture_output=True).stdout
         head, _, body = output.partition(b"\r\n\r\n")
         handler.reply(body, headers=dict(line.split(": ", 1) for line in head.decode().splitlines()))
@@ -55,16 +56,16 @@ def git_http(directory):
     return route
 
 
-def npm_package(name, host, code="module.exports = 'from npm'"):
+def npm_package(name, host, code="module.exports = 'from npm'", version="1.0.0", **more):
     """Path to body."""
-    manifest = {"name": name, "version": "1.0.0"}
+    manifest = {"name": name, "version": version, **more}
     archive = tarball({"package/package.json": json.dumps(manifest), "package/index.js": code})
-    path = f"/tarballs/{name}.tgz"
+    path = f"/{name}/-/{name.rpartition('/')[2]}-{version}.tgz"
     dist = {
         "tarball": f"https://{host}{path}",
         "integrity": "sha512-" + base64.b64encode(hashlib.sha512(archive).digest()).decode(),
     }
-    document = {"name": name, "dist-tags": {"latest": "1.0.0"}, "versions": {"1.0.0": manifest | {"dist": dist}}}
+    document = {"name": name, "dist-tags": {"latest": version}, "versions": {version: manifest | {"dist": dist}}}
     return {"/" + name.replace("/", "%2f"): json.dumps(document).encode(), path: archive}
 
 

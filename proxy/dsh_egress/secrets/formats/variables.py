@@ -47,7 +47,7 @@ def dsh_dotenv(text: str, found: Findings) -> str:
     lines = []
     for name, value in read_dotenv(text).items():
         if has_secret_name(name):
-            value = found.swap(value, key_services(name, value, found.context), name)
+            value = found.swap_key(value, key_services(name, value, found.context), name)
         quote = next((mark for mark in "'\"`" if mark not in value), "")  # Node's reader knows no escapes
         lines.append(f"{name}={quote}{value}{quote}\n")
     return "".join(lines)
@@ -59,7 +59,7 @@ def dsh_credentials(text: str, found: Findings) -> str:
     for keys in (document, document.get("refs") or {}):
         for name, value in keys.items():
             if isinstance(value, str):
-                keys[name] = found.swap(value, key_services(name, value, found.context), name)
+                keys[name] = found.swap_key(value, key_services(name, value, found.context), name)
     for name, record in (document.get("records") or {}).items():
         _swap_record(name, record, found)
     return dump_yaml(document) if document else ""

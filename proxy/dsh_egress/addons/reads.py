@@ -1,0 +1,57 @@
+"""Looks into a body where that changes what the request is: a POST may be a read, and a model request a fetch."""
+
+from dataclasses import replace
+
+from mitmproxy import http
+
+from dsh_egress.guard import model_requests
+from dsh_egress.guard.body import decoded_body, off_loop, replace_body
+from dsh_egress.guard.check import Check
+from dsh_egress.guard.judge import judge
+from dsh_egress.guard.state import state_of
+from dsh_egress.http.messages import without
+from dsh_egress.model.act import Act, Deed
+from dsh_egress.policy import acts, read_shapes
+from dsh_egress.policy.provider_fetch import asks_for_fetch
+
+# npm tells the registry each package's name again, and its hash. None needs them, and they would use up the budget.
+_DIAGNOSTIC = frozenset({b"pacote-integrity", b"pacote-pkg-id"})
+
+
+class Reads(Check):
+    def requestheaders(self, flow: http.HTTPFlow) -> None:
+        state, snapshot = state_of(flow), self.guard.config.snapshot
+        state.verdict_as_send = None
+        if state.request.act.is_read:
+            if not _DIAGNOSTIC.isdisjoint(state.headers):
+                flow.request.data.headers.fields = without(flow.request.data.headers.fields, _DIAGNOSTIC)
+            return
+        if state.may_be_export and not (as_send := judge(snapshot, state.request)).allowed:
+            state.verdict_as_send = as_send  # telemetry is never put to the user as something to allow
+        if state.to_model and model_requests.may_be_json(state):
+            flow.request.stream = False
+        if read_shapes.shape_for(flow.request.method, state.url, state.request.act):
+            as_send = judge(snapshot, state.request)
+            if as_send.reason or state.request.act.size is not None:  # the record should say that it was a read
+                flow.request.stream = False
+            if not as_send.allowed:
+                state.verdict_as_send = as_send
+
+    async def request(self, flow: http.HTTPFlow) -> None:
+        state = state_of(flow)
+        request, awaited, state.verdict_as_send = state.request, state.verdict_as_send, None
+        if request.act.is_read:
+            return
+        if shape := read_shapes.shape_for(flow.request.method, state.url, request.act):
+            body, kind = await decoded_body(flow), state.headers.get(b"content-type", b"")
+            checked = await off_loop(len(body), lambda: read_shapes.as_read(shape, body, kind))
+            if checked is not None:
+                state.request = replace(request, act=acts.read_of(state.url.host))
+                if awaited:  # what is charged must be what is sent
+                    replace_body(flow, checked)
+        elif state.to_model and model_requests.may_be_json(state) and flow.request.data.content:
+            body = await decoded_body(flow)
+            if model_requests.is_json(state, body) and await off_loop(len(body), lambda: asks_for_fetch(body)):
+                state.request = replace(request, act=Act(Deed.PROVIDER_FETCH, size=len(body)))
+        if awaited or state.request is not request:
+            self.guard.judge(state)
