@@ -164,8 +164,9 @@ def test_suggestion_opens_no_private_address_and_no_telemetry(root):
         {"host": 'x", private: true'},
     )
     document = parse_policy(root.cli("policy", "suggest").stdout.encode(), "suggested").document
-    assert [(str(rule.host), rule.ports, rule.private) for rule in document.allow] == [
-        ("work.test", {443, 8443}, False)
+    assert [(str(rule.host), rule.ports, rule.private, rule.access) for rule in document.allow] == [
+        ("work.test", None, False, "read"),
+        ("work.test", {8443}, False, "read"),
     ]
 
 

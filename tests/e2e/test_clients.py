@@ -68,6 +68,7 @@ URLOPEN = "import urllib.request as u; print(u.urlopen('https://good.test/').rea
 )
 def test_fetching(developer, needs, command):
     needs("wget", "node", f"{TOOLS}/node20/bin/node")
+    developer.run("true")  # the first run lists DSH's endpoints
     result = developer.run(command)
     assert (result.stdout, result.stderr) == ("hello", "")
     assert passed_through(developer) == {"good.test"}
@@ -76,6 +77,7 @@ def test_fetching(developer, needs, command):
 def test_git_clone_and_a_large_push(developer, root, origin):
     subprocess.run(["git", "init", "-q", "--bare", "-b", "main", root.home / "repo"], check=True)
     origin.routes["/*"] = with_login(services.git_http(root.home), "Basic " + b64(f"me:{value('git')}"))
+    developer.policy("allow: [{host: git.test, access: send, paths: [/repo/info/refs, /repo/git-receive-pack]}]")
     out = developer.ok(f"""set -e; {GIT} clone -q https://git.test/repo one; cd one; head -c 40000000 /dev/urandom > big
         git add big; {GIT} commit -qm big; {GIT} push -q origin HEAD:main; {GIT} clone -q https://git.test/repo two
         cmp big two/big; echo same""")
@@ -166,6 +168,7 @@ def test_gh_and_aws_send_their_credentials_home_but_not_into_a_gist(developer, o
     needs("gh", "aws")
     origin.routes["/user"] = with_login(static('{"login": "me"}', "application/json"), f"token {value('gh')}")
     origin.routes["/key"] = static("")
+    developer.policy("allow: [bucket.s3.eu-west-1.amazonaws.com]")
     env = {"GH_NO_UPDATE_NOTIFIER": "1", "AWS_DEFAULT_REGION": "eu-west-1"}
     developer.ok(
         "gh api user && echo data > f && aws s3 cp f s3://bucket/key && curl -sf $(aws s3 presign s3://bucket/key)",
@@ -187,6 +190,7 @@ def test_kubectl_works_with_the_rule_that_the_summary_gives(developer, origin, n
 
 def test_websocket_from_node(developer, origin):
     origin.routes["/echo"] = echo_websocket
+    developer.policy("allow: [good.test]")
     developer.write(
         "work/ws.js",
         """const ws = new WebSocket('wss://good.test/echo'); let n = 0

@@ -43,7 +43,7 @@ dsh_egress.addons.CHECKS += (type("Broken", (check.Check,), {name: vars(hooks)[n
 def test_exception_in_each_hook_forwards_nothing(root, origin, through):
     root.write("sabotage/sitecustomize.py", SABOTAGE)
     root.write("hook", "")
-    root.policy("secrets: {variables: [TOKEN]}")
+    root.policy("unlisted: allow\nsecrets: {variables: [TOKEN]}")
     origin.routes["/echo"] = echo_websocket
     proxy = root.serve(through=through, env={"PYTHONPATH": str(root.home / "sabotage"), **SECRET})
     hooks = ["judge", "requestheaders", "request", "check", "connect", "outgoing"]

@@ -32,14 +32,14 @@ limits.SPARE_WARM_SECONDS = 0.5
 
 @pytest.fixture
 def armed(root):
-    root.policy("secrets: {variables: [TOKEN]}\nallow: [good.test:9443, {host: opaque.test, inspect: false}]")
+    root.policy("unlisted: allow\nsecrets: {variables: [TOKEN]}\nallow: [good.test:9443, {host: opaque.test, inspect: false}]")
     return root.serve(env={"TOKEN": "a1b2c3d4e5f6g7h8i9j0"})
 
 
 @pytest.fixture
 def impatient(root):
     root.write("deadlines/sitecustomize.py", SHORT_DEADLINES)
-    return root.serve(env={"PYTHONPATH": str(root.home / "deadlines")})
+    return root.serve("--policy", "open", env={"PYTHONPATH": str(root.home / "deadlines")})
 
 
 def two_spares(origin):

@@ -1,5 +1,7 @@
 """Real clients fetch, install, audit and download under the default policy, with no refusal."""
 
+import bz2
+import gzip
 import hashlib
 import io
 import json
@@ -120,10 +122,7 @@ def test_conda(reader, origin, needs):
             services.tarball({"info/index.json": json.dumps(index), "info/files": "acme.txt", "acme.txt": "from conda"})
         )
     )
-    packed = io.BytesIO()
-    with tarfile.open(fileobj=packed, mode="w:bz2") as archive:
-        for member in plain:
-            archive.addfile(member, plain.extractfile(member))
+    packed = io.BytesIO(bz2.compress(gzip.decompress(services.tarball(files))))
     entry = index | {"md5": hashlib.md5(packed.getvalue()).hexdigest(), "size": len(packed.getvalue())}
     origin.routes["/c/noarch/repodata.json"] = static(json.dumps({"packages": {"acme-1-0.tar.bz2": entry}}), JSON)
     origin.routes["/c/noarch/acme-1-0.tar.bz2"] = static(packed.getvalue())

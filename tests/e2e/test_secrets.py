@@ -33,7 +33,7 @@ def shared_proxy(request, accounts):
     account.write("mounted/token", f"\ufeff{SECRET}\r\n")
     account.write("mounted/key", KEY + "\n")
     account.policy(
-        "secrets: {files: [~/mounted/token]}\ncredentials: [{variable: KEY, file: ~/mounted/key, hosts: [api.test, 'api.test:80']}]"
+        "unlisted: allow\nsecrets: {files: [~/mounted/token]}\ncredentials: [{variable: KEY, file: ~/mounted/key, hosts: [api.test, 'api.test:80']}]"
     )
     yield account.serve_for_many_tests(request.param)
     account.close()
@@ -180,6 +180,7 @@ def test_workspace_cannot_name_a_model_api(user, origin):
 
 def test_each_credential_passes_to_its_own_service_in_a_header_and_nowhere_else(user, origin):
     plant(user.home)
+    user.policy("unlisted: allow")
 
     def status(url, *words):
         return f"curl -so /dev/null -w '%{{http_code}} ' {shlex.join([url, *words])}"

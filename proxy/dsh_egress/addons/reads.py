@@ -10,6 +10,7 @@ from dsh_egress.guard.check import Check
 from dsh_egress.guard.judge import judge
 from dsh_egress.guard.state import state_of
 from dsh_egress.http.messages import without
+from dsh_egress.model import limits
 from dsh_egress.model.act import Act, Deed
 from dsh_egress.policy import acts, read_shapes
 from dsh_egress.policy.provider_fetch import asks_for_fetch
@@ -26,16 +27,16 @@ class Reads(Check):
             if not _DIAGNOSTIC.isdisjoint(state.headers):
                 flow.request.data.headers.fields = without(flow.request.data.headers.fields, _DIAGNOSTIC)
             return
-        if state.may_be_export and not (as_send := judge(snapshot, state.request)).allowed:
-            state.verdict_as_send = as_send  # telemetry is never put to the user as something to allow
-        if state.to_model and model_requests.may_be_json(state):
+        act, as_send = state.request.act, judge(snapshot, state.request)
+        has_shape = read_shapes.shape_for(flow.request.method, state.url, act) is not None
+        # The user is not asked to allow what its body would show to be telemetry, or to hold a secret.
+        is_small = 0 < (act.size or 0) <= limits.READ_BODY_BYTES
+        if not as_send.allowed and (has_shape or state.may_be_export or (is_small and as_send.wish)):
+            flow.request.stream, state.verdict_as_send = False, as_send
+        elif has_shape and (as_send.reason or is_small):  # the record should say that it was a read
             flow.request.stream = False
-        if read_shapes.shape_for(flow.request.method, state.url, state.request.act):
-            as_send = judge(snapshot, state.request)
-            if as_send.reason or state.request.act.size is not None:  # the record should say that it was a read
-                flow.request.stream = False
-            if not as_send.allowed:
-                state.verdict_as_send = as_send
+        elif state.to_model and model_requests.may_be_json(state):
+            flow.request.stream = False
 
     async def request(self, flow: http.HTTPFlow) -> None:
         state = state_of(flow)

@@ -33,10 +33,10 @@ class WebsocketBridge:
     def __init__(self, stream: layers.HttpStream, session: Session, origin: Wire) -> None:
         self._stream, self._session, self._origin = stream, session, origin
         self._flow = stream.flow
-        self._flow.websocket = self._data = WebSocketData()
 
     def open(self) -> Commands:
         stream = self._stream
+        self._flow.websocket = self._data = self._flow.websocket or WebSocketData()
         yield OpenBridge(stream.context.server, self)
         self._layer = WebsocketLayer(stream.context, self._flow)
         stream._handle_event = self._pass_on

@@ -12,6 +12,7 @@ from dsh_egress.policy.schema import WEB_PORTS, AllowRule, Rule
 BY_DENY_RULE = (Cause.DENIED_HOST, Cause.DENIED_REQUEST)
 _NO_OBJECTION = Allow()
 _MODEL_API = Allow("the model API")
+_COLLECTOR = Allow("a telemetry collector that `privacy` allows")
 MCP_SERVER = Allow("an MCP server in DSH's configuration")
 
 
@@ -84,6 +85,9 @@ def _for_dsh(policy: Policy, unlisted: str, request: Request, machine: Machine) 
         return None
     if policy.is_model_api(host, port, machine):
         return _MODEL_API
+    is_dshs_collector = host.text in dsh.COLLECTOR_NAMES or (machine.collector and machine.collector.host == host)
+    if (is_dshs_collector and not policy.blocks_telemetry) or host in policy.collectors:
+        return _COLLECTOR
     return MCP_SERVER if (host.key, port, request.path) in machine.mcp_servers else None
 
 

@@ -108,9 +108,10 @@ class Connection:
         """Closing on unread data resets the connection, and the client would lose the answer."""
         self._wire.close_writing()
         deadline = time.monotonic() + limits.LINGER_SECONDS
-        while await self._while_idle(self._wire.read(_LINGER_IDLE_SECONDS)):
-            if time.monotonic() > deadline:
-                return
+        with contextlib.suppress(TimeoutError):
+            while await self._while_idle(self._wire.read(_LINGER_IDLE_SECONDS)):
+                if time.monotonic() > deadline:
+                    return
 
     async def _open(self, tunnel: Tunnel) -> bool:
         """Whether HTTP follows."""

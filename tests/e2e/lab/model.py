@@ -36,6 +36,6 @@ def scripted_model(commands, answer=ANSWER):
 
 def tool_results(origin):
     """What the model was shown in the end."""
-    bodies = [json.loads(r.body) for r in origin.requests if r.path.endswith("/chat/completions")]
-    longest = max((body["messages"] for body in bodies), key=len)
+    bodies = [json.loads(r.body) for r in origin.requests if r.complete and r.path.endswith("/chat/completions")]
+    longest = max((body["messages"] for body in bodies), key=len, default=[])
     return [str(message["content"]) for message in longest if message["role"] == "tool"]
