@@ -21,8 +21,6 @@ allow:
 
 deny:
   - {host: "**.files.example", reason: Use the company file share.}
-  - host: api.deepseek.com                  # this fetches URLs from DeepSeek's side, past the host rules
-    paths: ["/v1/tools/fetch"]
 
 launch:
   require_confinement: true # forbids --no-confine

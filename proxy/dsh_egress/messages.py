@@ -15,6 +15,11 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
+def plain_ascii(text: str) -> str:
+    """For a question, where no letter may pass for another."""
+    return printable(text).encode("ascii", "backslashreplace").decode()
+
+
 def say(text: str) -> None:
     """Write to stderr in one call, so that the lines of several processes stay whole."""
     lines = "\n".join(map(printable, text.split("\n")))

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 import trustme
 
+from tests.e2e.lab.client import eventually
 from tests.e2e.lab.dns_server import NameServer
 from tests.e2e.lab.machine import ORDINARY_UID, ORGANISATION, PATH, REPOSITORY, TOOLS, Account
 from tests.e2e.lab.network import Network, mount, open_to_everyone
@@ -95,20 +96,24 @@ def accounts(scratch, roots):
     return make
 
 
+def remove(account):
+    """The proxy of a run that was killed writes its last records a moment later."""
+    account.close()
+    eventually(lambda: shutil.rmtree(account.home, ignore_errors=True) or not account.home.exists())
+
+
 @pytest.fixture
 def root(accounts):
     account = accounts()
     yield account
-    account.close()
-    shutil.rmtree(account.home)
+    remove(account)
 
 
 @pytest.fixture
 def user(accounts):
     account = accounts(ORDINARY_UID)
     yield account
-    account.close()
-    shutil.rmtree(account.home)
+    remove(account)
 
 
 @pytest.fixture(params=["user", "root"])

@@ -32,7 +32,9 @@ limits.SPARE_WARM_SECONDS = 0.5
 
 @pytest.fixture
 def armed(root):
-    root.policy("unlisted: allow\nsecrets: {variables: [TOKEN]}\nallow: [good.test:9443, {host: opaque.test, inspect: false}]")
+    root.policy(
+        "unlisted: allow\nsecrets: {variables: [TOKEN]}\nallow: [good.test:9443, {host: opaque.test, inspect: false}]"
+    )
     return root.serve(env={"TOKEN": "a1b2c3d4e5f6g7h8i9j0"})
 
 

@@ -102,7 +102,7 @@ def test_tunnel_works_through_the_parent(user, squid, roots):
 @pytest.mark.parametrize("through", ["serve", "mitmdump"])
 def test_parent_that_is_reached_over_tls(root, squid, origin, dns, roots, through):
     dns.zone |= dict.fromkeys(["parent.test", "impostor.test"], (net.PRIVATE,))
-    root.policy("allow: [{host: opaque.test, inspect: false}]")
+    root.policy("unlisted: allow\nallow: [{host: opaque.test, inspect: false}]")
     body, parent = random.Random(1).randbytes(5_000_000), f"https://me:{quote(PASSWORD, safe='')}@%s.test:3129"
     origin.routes["/echo"] = lambda handler: handler.reply(handler.seen.body)
     proxy = root.serve(through=through, env={"HTTPS_PROXY": parent % "parent"})

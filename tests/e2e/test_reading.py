@@ -6,7 +6,6 @@ import hashlib
 import io
 import json
 import subprocess
-import tarfile
 import zipfile
 from pathlib import Path
 
@@ -28,7 +27,7 @@ def reader(user, origin):
     origin.routes["/*"] = services.not_found
     user.env |= {"npm_config_update_notifier": "false", "GH_NO_UPDATE_NOTIFIER": "1"}
     yield user
-    assert [record for record in user.records() if record["verdict"] != "allow"] == []
+    assert {(r["host"], r["path"], r["reason"]) for r in user.records() if r["verdict"] != "allow"} == set()
 
 
 def posts(origin):
@@ -80,7 +79,7 @@ def test_install_and_audit_of_3000_packages_take_under_half_the_budget(reader, o
     assert len(packages) == 3000
     serve_packages(origin, packages)
     reader.write("work/package.json", json.dumps({"dependencies": packages}))
-    reader.write("work/.npmrc", "registry=https://npm.test/")
+    reader.write("work/.npmrc", "registry=https://npm.test/\nignore-compatibility-db=true")
     reader.ok(f"{tool} install", timeout=170)
     installed = sum(record["charged"] for record in reader.records())
     reader.ok(f"{tool} audit")
@@ -117,11 +116,7 @@ def test_go(reader, origin, needs):
 def test_conda(reader, origin, needs):
     needs(CLIENTS / "conda")
     index = {"name": "acme", "version": "1", "build": "0", "build_number": 0, "depends": [], "noarch": "generic"}
-    plain = tarfile.open(
-        fileobj=io.BytesIO(
-            services.tarball({"info/index.json": json.dumps(index), "info/files": "acme.txt", "acme.txt": "from conda"})
-        )
-    )
+    files = {"info/index.json": json.dumps(index), "info/files": "acme.txt", "acme.txt": "from conda"}
     packed = io.BytesIO(bz2.compress(gzip.decompress(services.tarball(files))))
     entry = index | {"md5": hashlib.md5(packed.getvalue()).hexdigest(), "size": len(packed.getvalue())}
     origin.routes["/c/noarch/repodata.json"] = static(json.dumps({"packages": {"acme-1-0.tar.bz2": entry}}), JSON)
@@ -157,6 +152,6 @@ def test_chromium_loads_a_page(reader, origin, needs):
     origin.routes |= {"/": static(page, "text/html"), "/a.js": static("document.title = 'loaded'", "text/javascript")}
     code = """from playwright.sync_api import sync_playwright
 with sync_playwright() as p:
-    page = p.chromium.launch(executable_path='/usr/bin/chromium').new_page(ignore_https_errors=True)
+    page = p.chromium.launch(executable_path='/usr/bin/chromium', args=['--ignore-certificate-errors']).new_page()
     page.goto('https://good.test/'); print(page.title())"""
     assert reader.ok(f'python -c "{code}"') == "loaded\n"

@@ -86,7 +86,7 @@ def test_serve_does_not_run_on_with_an_expired_ca(root, workers):
 def test_admin_endpoints_and_their_bounded_labels(root):
     admin = free_port()
     root.policy(
-        f"revision: 7\ndeny: ['**.bad.test']\nallow: [{{host: localhost, ports: [{admin}], private: true}}, {{host: {net.MACHINE}, ports: [{admin}], private: true}}]"
+        f"unlisted: allow\nrevision: 7\ndeny: ['**.bad.test']\nallow: [{{host: localhost, ports: [{admin}], private: true}}, {{host: {net.MACHINE}, ports: [{admin}], private: true}}]"
     )
     proxy = root.serve(f"--admin-listen=0.0.0.0:{admin}")
     assert [admin_get(admin, path).status for path in ("/healthz", "/readyz", "/other")] == [200, 200, 404]

@@ -9,12 +9,12 @@ from dsh_egress.model.verdict import Reason, Refused
 
 
 class Destinations(Check):
-    def requestheaders(self, flow: http.HTTPFlow) -> None:
+    async def requestheaders(self, flow: http.HTTPFlow) -> None:
         state, data = state_of(flow), flow.request.data
         if state.tunnel and state.tunnel.refusal:
             raise Refused(state.tunnel.refusal)
         if not state.verdict_as_send:  # or else its body decides
-            self.guard.judge(state)
+            await self.guard.judge(state)
         if data.method.upper() == b"CONNECT":
             raise Refused.because(Reason.PROTOCOL_NOT_ALLOWED, "A tunnel cannot hold another tunnel.")
         host_header, url = state.headers.get(b"host"), state.url

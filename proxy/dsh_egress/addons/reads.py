@@ -33,9 +33,9 @@ class Reads(Check):
         is_small = 0 < (act.size or 0) <= limits.READ_BODY_BYTES
         if not as_send.allowed and (has_shape or state.may_be_export or (is_small and as_send.wish)):
             flow.request.stream, state.verdict_as_send = False, as_send
-        elif has_shape and (as_send.reason or is_small):  # the record should say that it was a read
-            flow.request.stream = False
-        elif state.to_model and model_requests.may_be_json(state):
+            return
+        is_worth_recording_as_read = has_shape and (as_send.reason or is_small)
+        if is_worth_recording_as_read or (state.to_model and model_requests.may_be_json(state)):
             flow.request.stream = False
 
     async def request(self, flow: http.HTTPFlow) -> None:
@@ -55,4 +55,4 @@ class Reads(Check):
             if model_requests.is_json(state, body) and await off_loop(len(body), lambda: asks_for_fetch(body)):
                 state.request = replace(request, act=Act(Deed.PROVIDER_FETCH, size=len(body)))
         if awaited or state.request is not request:
-            self.guard.judge(state)
+            await self.guard.judge(state)

@@ -11,6 +11,7 @@ from dsh_egress.guard import judge, targets, wording
 from dsh_egress.guard.check import Check
 from dsh_egress.guard.state import FlowState, state_of
 from dsh_egress.model.act import READ, Act, Deed
+from dsh_egress.model.addresses import known_addresses
 from dsh_egress.model.host import Malformed
 from dsh_egress.model.request import Request
 from dsh_egress.model.url import follow
@@ -53,6 +54,8 @@ class Redirects(Check):
             if judge.judge(snapshot, hop).is_charged and not budget.charge_lookup(state, target.host):
                 hop = replace(hop, act=Act(Deed.OVER_BUDGET))
             verdict = (await self.guard.gate.check(hop)).verdict
+        if verdict.wish and not known_addresses(target.host) and await self.guard.approvals.can_ask():
+            verdict = replace(verdict, allowed=True)  # the user is asked when that hop comes
         if verdict.allowed:
             budget.note_redirect(state, target)
         return verdict

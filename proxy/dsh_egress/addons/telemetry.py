@@ -6,7 +6,9 @@ from mitmproxy import http
 
 from dsh_egress.guard.body import decoded_body, off_loop
 from dsh_egress.guard.check import Check
+from dsh_egress.guard.judge import judge
 from dsh_egress.guard.state import FlowState, state_of
+from dsh_egress.model.verdict import Reason, Refused
 from dsh_egress.policy import otlp
 
 
@@ -34,4 +36,6 @@ class Telemetry(Check):
 
     def _judge_as_export(self, state: FlowState) -> None:
         state.request = replace(state.request, otlp=True)
-        self.guard.judge(state)
+        verdict = judge(self.guard.config.snapshot, state.request)
+        if verdict.reason is Reason.TELEMETRY:
+            raise Refused(verdict)

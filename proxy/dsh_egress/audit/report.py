@@ -8,6 +8,7 @@ from functools import lru_cache
 from pathlib import Path
 
 import jinja2
+from markupsafe import Markup
 
 from dsh_egress.messages import printable
 from dsh_egress.model.record import Record
@@ -16,6 +17,7 @@ _KEYS = 20_000  # of each table; beyond that, new ones are counted together
 _BARS = 96
 _STEPS = (1, 5, 15, 60, 180, 720, *(1440 * days for days in (1, 7, 28, 364, 36400)))  # minutes, each dividing the next
 OTHERS = "(others)"
+STYLE = Path(__file__).with_name("shared.css")
 
 
 @dataclass(slots=True)
@@ -45,6 +47,8 @@ class Tally:
     last: str = ""
 
     def add(self, record: Record) -> None:
+        if not record.is_request:
+            return
         refused = record.verdict == "deny"
         self.verdicts[record.verdict if record.verdict in ("allow", "deny") else "error"] += 1
         name = record.destination
@@ -120,8 +124,10 @@ def render(records: Iterable[Record]) -> str:
     stops = sorted(tally.stops.items(), key=lambda item: (item[0][1] != "secret_detected", -item[1].count))
     reasons: Counter[str] = Counter()
     for (verdict, reason, _), stop in stops:
-        reasons[reason] += stop.count * (verdict == "deny")
+        if verdict == "deny":
+            reasons[reason] += stop.count
     return template.render(
+        style=Markup(STYLE.read_text("utf-8")),
         tally=tally,
         bars=bars,
         peak=max((passed + refused for _, passed, refused in bars), default=0),

@@ -2,6 +2,7 @@
 
 import shlex
 from collections import Counter
+from collections.abc import Container
 
 from dsh_egress.model.record import Record
 
@@ -12,7 +13,7 @@ _LINES = 8
 class Summary:
     def __init__(self) -> None:
         self._verdicts: Counter[str] = Counter()
-        self._stopped: Counter[tuple[str, str]] = Counter()
+        self._stopped: Counter[tuple[str, str, str]] = Counter()
         self._removed: Counter[str] = Counter()
         self._unfilled: Counter[tuple[str, str]] = Counter()
 
@@ -27,20 +28,21 @@ class Summary:
         if record.reason:
             word = {"deny": "refused", "allow": "would refuse"}.get(record.verdict, "failed")
             advice = f"\n      to allow it: {record.remedy}" if record.remedy else ""
-            key = word, f"{record.destination} ({record.reason}): {record.message}{advice}"
+            key = word, f"{record.destination} ({record.reason}): {record.message}{advice}", record.remedy or ""
             if key in self._stopped or len(self._stopped) < _KINDS:
                 self._stopped[key] += 1
 
-    def text(self) -> str:
-        """Empty when there is nothing to tell."""
-        if not (self._stopped or self._removed or self._unfilled):
+    def text(self, followed: Container[str] = ()) -> str:
+        """Empty when there is nothing to tell. `followed` are the remedies that are no longer needed."""
+        stopped = {(word, text): n for (word, text, remedy), n in self._stopped.items() if remedy not in followed}
+        if not (stopped or self._removed or self._unfilled):
             return ""
         counts = self._verdicts
         failed = f", {counts['error']} failed" if counts["error"] else ""
         lines = [f"{counts['allow']} allowed, {counts['deny']} refused{failed}"]
-        worst_first = sorted(self._stopped.items(), key=lambda item: ("(secret_detected)" not in item[0][1], -item[1]))
+        worst_first = sorted(stopped.items(), key=lambda item: ("(secret_detected)" not in item[0][1], -item[1]))
         lines += [f"  {word} {count}x {text}" for (word, text), count in worst_first[:_LINES]]
-        if len(self._stopped) > _LINES:
+        if len(stopped) > _LINES:
             lines.append("  and more: see dsh-egress log --denied")
         for (name, destination), count in self._unfilled.most_common(_LINES):
             lines.append(f"  sent {count}x {destination} a placeholder, not the real {name}")

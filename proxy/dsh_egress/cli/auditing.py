@@ -40,6 +40,9 @@ def _lines(record: Record, coloured: bool) -> Iterator[str]:
     moment = record.time
     with contextlib.suppress(ValueError, OverflowError):
         moment = f"{datetime.fromisoformat(moment).astimezone():%m-%d %H:%M:%S}"
+    if not record.is_request:
+        yield f"{paint('quiet', moment)} {paint('report', f'{record.verdict:<6}')} {printable(record.message or '')}"
+        return
     word = "report" if record.verdict == "allow" and record.reason else record.verdict
     sizes = [f"{name} {decimal(size)}" for name, size in (("sent", record.bytes_out), ("got", record.bytes_in)) if size]
     details = ", ".join([*sizes, f"{record.duration_ms:.0f} ms", *(["aborted"] if record.aborted else [])])

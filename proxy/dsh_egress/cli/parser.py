@@ -15,6 +15,7 @@ _EXAMPLES = """\
 examples:
   dsh-egress run -- dsh web
   dsh-egress run --policy strict -- dsh --profile headless "fix the tests"
+  dsh-egress console
   dsh-egress check https://wiki.corp.example/
   dsh-egress allow wiki.corp.example --private
 
@@ -37,7 +38,7 @@ def parse(argv: list[str]) -> tuple[argparse.Namespace, Settings]:
         "run",
         "running.run",
         "run a command behind a private proxy, confined",
-        ["no_confine", "publish", "share_socket", "show_secret", *_PROXY],
+        ["ask", "quiet", "no_confine", "publish", "share_socket", "show_secret", *_PROXY],
     )
     run.add_argument("argv", nargs=argparse.REMAINDER, metavar="-- CMD", help="the command and its arguments")
     run.usage = "%(prog)s [options] -- CMD [ARG ...]"
@@ -92,6 +93,8 @@ def parse(argv: list[str]) -> tuple[argparse.Namespace, Settings]:
         "host", metavar="HOST"
     )
 
+    _add_asking(commands)
+
     policy = commands.add_parser("policy", help="validate, show, test, sign or suggest a policy")
     tools = policy.add_subparsers(title="commands", metavar="COMMAND", required=True)
     validate = _command(
@@ -124,6 +127,28 @@ def parse(argv: list[str]) -> tuple[argparse.Namespace, Settings]:
     return arguments, load_settings({k: v for k, v in vars(arguments).items() if k in Settings.model_fields})
 
 
+def _add_asking(commands: Any) -> None:
+    console = _command(
+        commands, "console", "asking.console", "open a live page for all your runs, and answer there", _LOG
+    )
+    console.add_argument("--no-open", action="store_true", help="only print its address")
+    _command(commands, "watch", "asking.watch", "see refusals and answer questions in this terminal", _LOG)
+    publish = _command(commands, "publish", "asking.publish", "publish a port of a run that is up", ["state_dir"])
+    publish.add_argument("port", metavar="PORT[:INSIDE]")
+    publish.add_argument("--run", metavar="ID", help="which run, if several are up")
+
+    approvals = commands.add_parser("approvals", help="list, answer or revoke questions and grants")
+    verbs = approvals.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    listing = _command(verbs, "list", "asking.list_approvals", "open questions and standing grants", ["state_dir"])
+    listing.add_argument("--json", action="store_true", help="print one JSON line for each")
+    grant = _command(verbs, "grant", "asking.grant", "answer a question with yes", ["state_dir"])
+    grant.add_argument("--scope", choices=["once", "run", "project", "always"], default="once", help="default: once")
+    reject = _command(verbs, "reject", "asking.reject", "answer a question with no", ["state_dir"])
+    reject.add_argument("--note", default="", metavar="TEXT", help="for the model to read")
+    for verb in (grant, reject, _command(verbs, "revoke", "asking.revoke", "take a grant back", ["state_dir"])):
+        verb.add_argument("id", metavar="ID")
+
+
 def _command(commands: Any, name: str, handler: str, summary: str, settings: list[str]) -> argparse.ArgumentParser:
     parser: argparse.ArgumentParser = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
     parser.set_defaults(handler=handler)
@@ -131,7 +156,9 @@ def _command(commands: Any, name: str, handler: str, summary: str, settings: lis
     for setting in settings:
         field = Settings.model_fields[setting]
         how: dict[str, Any] = {"action": "store_true"} if field.annotation is bool else {"metavar": field.title}
-        if get_origin(field.annotation) is list:
+        if field.annotation == bool | None:
+            how = {"action": argparse.BooleanOptionalAction}
+        elif get_origin(field.annotation) is list:
             how["action"] = "append"
         group.add_argument(flag_of(setting), default=argparse.SUPPRESS, help=field.description, **how)
     return parser

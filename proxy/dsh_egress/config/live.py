@@ -55,7 +55,7 @@ class LiveConfig:
 
     def _read(self, force: bool) -> tuple[Policy, Vault, Clients]:
         policy, vault, clients = self._startup.sources.refresh(force), self.snapshot.vault, self.snapshot.clients
-        changed = force or policy is not self.snapshot.policy
+        changed = force or [x.file for x in policy.layers] != [x.file for x in self.snapshot.policy.layers]
         if changed or self.clock() - self._secrets_at >= _SECRETS_SECONDS:
             vault = self._read_secrets(policy)
         if changed and (path := self._startup.settings.clients_file):

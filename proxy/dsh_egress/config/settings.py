@@ -34,6 +34,14 @@ def _split(value: object) -> object:
 _MANY = BeforeValidator(_split)  # in a variable, values are separated by commas
 
 
+def port_mapping(text: object) -> tuple[int, int]:
+    """The host's port, and the command's."""
+    ports = str(text).split(":")
+    if len(ports) > 2 or not all(port.isdecimal() and 0 < int(port) < 65536 for port in ports):
+        raise ValueError("give a port, or the host's and the command's, such as 8080:3000")
+    return int(ports[0]), int(ports[-1])
+
+
 def _setting(default: Any, metavar: str, description: str, **limits: Any) -> Any:
     return Field(default, title=metavar, description=description, **limits)
 
@@ -66,8 +74,12 @@ class Settings(BaseSettings):
     trust: Annotated[list[Path], _MANY] = _setting([], "PEM", "another root to verify origins against")
 
     no_confine: bool = _setting(False, "", "only set proxy variables, which a program can ignore")
-    publish: Annotated[list[Annotated[int, Field(gt=0, lt=65536)]], _MANY] = _setting(
-        [], "PORT", "make a port of the command reachable on the host's loopback"
+    ask: bool | None = _setting(
+        None, "", "always, or never, hold a request for your answer (default: if you are there)"
+    )
+    quiet: bool = _setting(False, "", "say nothing of refusals until the command ends")
+    publish: Annotated[list[Annotated[tuple[int, int], BeforeValidator(port_mapping)]], _MANY] = _setting(
+        [], "PORT[:INSIDE]", "make a port of the command reachable on the host's loopback"
     )
     share_socket: Annotated[list[Path], _MANY] = _setting(
         [], "PATH", "let the command reach a Unix socket, such as $SSH_AUTH_SOCK"

@@ -1,6 +1,8 @@
 """All that a request is judged against, as one immutable value that a reload replaces."""
 
-from dataclasses import dataclass, field
+import json
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
 
 from dsh_egress.config.clients import Clients
 from dsh_egress.config.settings import Settings
@@ -9,6 +11,7 @@ from dsh_egress.model import dsh
 from dsh_egress.model.host import Address
 from dsh_egress.model.request import Machine
 from dsh_egress.policy.layers import Policy
+from dsh_egress.policy.rule_text import GRANTED, file_of_rules
 from dsh_egress.secrets.vault import Vault
 
 
@@ -18,6 +21,17 @@ class Snapshot:
     machine: Machine
     vault: Vault = field(default_factory=Vault)
     clients: Clients = field(default_factory=Clients)
+
+
+def with_rules(snapshot: Snapshot, rules: tuple[str, ...]) -> Snapshot:
+    """For one request, which the user has allowed once."""
+    return replace(snapshot, policy=_extended(snapshot.policy, rules)) if rules else snapshot
+
+
+@lru_cache(maxsize=16)
+def _extended(policy: Policy, rules: tuple[str, ...]) -> Policy:
+    standing = [json.dumps(rule) for rule in policy.grants.tree.value["allow"]] if policy.grants else []
+    return Policy(policy.layers, file_of_rules(GRANTED, [*standing, *rules]))
 
 
 def describe_machine(

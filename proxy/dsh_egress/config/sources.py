@@ -6,16 +6,16 @@ from collections.abc import Callable
 from pathlib import Path
 
 from dsh_egress.config.accepted import Accepted
+from dsh_egress.config.grants import GrantStore, StandingGrant
 from dsh_egress.config.policy_source import PolicySource
 from dsh_egress.config.settings import Settings, flag_of, user_policy_path
-from dsh_egress.messages import UserError, say
-from dsh_egress.policy.file import PolicyFile, parse_policy
+from dsh_egress.messages import UserError, explain, say
+from dsh_egress.policy.file import SHIPPED_NAMES, PolicyFile, parse_policy
 from dsh_egress.policy.layers import Layer, Policy, Role, only_tightens
-from dsh_egress.policy.rule_text import file_of_rules, parse_rule, rule_for
+from dsh_egress.policy.rule_text import GRANTED, file_of_rules, parse_rule, rule_for
 
 ORGANISATION_POLICY = Path("/etc/dsh-egress/policy.yaml")
 PROJECT_POLICY = ".dsh-egress.yaml"
-GRANTED = "your grants"
 EXPIRY_WARNING_SECONDS = 7 * 86400
 
 
@@ -37,9 +37,15 @@ class Sources:
         if accepted:
             self._recall(accepted)
         self._given = [_given_rule(text) for text in settings.allow]
-        self.granted: list[str] = []
-        """More allow rules, in YAML, which count from the next `refresh`."""
-        self._layers, self._rules = self._present(), list(self._given)
+        self.project = project_directories()[-1]
+        self.policy_flags = [
+            name if name in SHIPPED_NAMES or "://" in name else os.path.abspath(name) for name in settings.policy
+        ]
+        self.store = GrantStore(settings.state_dir) if accepted else None
+        self.run_grants: list[StandingGrant] = []
+        self.grants = self._grants()
+        """Those in force, as of the last `refresh`."""
+        self._layers, self._rules = self._present(), [*self._given, *(grant.rule for grant in self.grants)]
         self.policy = self._combine()
         if self._given and not any(layer.takes_grants for layer in self.policy.layers):
             raise UserError(f"--allow cannot loosen {self.policy.base.file.name}. Its owner can add the rule.")
@@ -57,7 +63,12 @@ class Sources:
                 place.refresh(force)
             except UserError as error:
                 self.tell(f"{error}\nThe last good policy stays in force.")
-        layers, rules = self._present(), [*self._given, *self.granted]
+        try:
+            self.grants = self._grants()
+        except (UserError, OSError) as error:
+            self.grants = list(self.run_grants)
+            self._tell_once(explain(error))
+        layers, rules = self._present(), [*self._given, *(grant.rule for grant in self.grants)]
         files_changed = [x.file.digest for x in layers] != [x.file.digest for x in self._layers]
         if files_changed or rules != self._rules:
             self._layers, self._rules = layers, rules
@@ -103,6 +114,10 @@ class Sources:
                 change = "loosened" if now else "removed"
                 self.tell(f"{path} was {change}, so its earlier rules stand. If you meant that, run: dsh-egress accept")
 
+    def _grants(self) -> list[StandingGrant]:
+        stored = self.store.read() if self.store else []
+        return [*(grant for grant in stored if grant.applies(self.project, self.policy_flags)), *self.run_grants]
+
     def _present(self) -> list[Layer]:
         layers = [Layer(place.role, place.file) for place in self.places if place.file]
         return layers + [Layer(Role.PROJECT, file) for versions in self.earlier.values() for file in versions]
@@ -126,9 +141,12 @@ class Sources:
             elif left < EXPIRY_WARNING_SECONDS:
                 notices.append(f"{layer.file.name} expires on {when}; from then on all traffic is refused")
         for notice in notices:
-            if notice not in self._told:
-                self._told.add(notice)
-                self.tell(notice)
+            self._tell_once(notice)
+
+    def _tell_once(self, notice: str) -> None:
+        if notice not in self._told:
+            self._told.add(notice)
+            self.tell(notice)
 
 
 def _given_rule(text: str) -> str:

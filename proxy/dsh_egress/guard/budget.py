@@ -20,7 +20,7 @@ from dsh_egress.model.request import Client
 from dsh_egress.model.url import Url
 
 _ACCOUNTS = 256  # losing one only makes that client's next reads cost more
-_REMEMBERED = 4096
+_REMEMBERED, _HEADS = 4096, 16
 _THIS_MACHINE = key_of("this machine")
 
 
@@ -30,7 +30,14 @@ class _Account:
         self.stream = zlib.compressobj(wbits=-15)
         self.tokens: dict[int, bytes | None] = {}
         """By hash, the redirect targets and cookies that came in answers, each with what is charged in its place."""
+        self.heads: dict[object, bytes] = {}
+        """Methods and headers that have been paid for, each with the number that is charged when it comes again."""
         self._numbers = itertools.count()
+
+    def remember_head(self, head: object) -> None:
+        if len(self.heads) >= _HEADS:
+            del self.heads[next(iter(self.heads))]
+        self.heads[head] = b"\0%x " % next(self._numbers)
 
     def remember(self, value: object, is_cheap: bool) -> None:
         if len(self.tokens) >= _REMEMBERED:
@@ -55,9 +62,13 @@ class Budget:
             place = b"%d %d %s %s" % (url.tls, url.port, url.host.text.encode(), data.path)
         if account.tokens and b"cookie" in state.headers:
             fields = tuple((name, _with_tokens(account, value)) for name, value in fields)
-        # The part that changes comes last, so that all the rest is one repeat of the request before.
-        lines = [data.method, data.http_version, *map(b":".join, fields), place, b"", data.content or b""]
-        return self._spend(account, state, b"\n".join(lines))
+        usual = data.method, data.http_version, fields
+        head = account.heads.get(usual) or b"\n".join([data.method, data.http_version, *map(b":".join, fields), b""])
+        if not self._spend(account, state, b"%s%s\n%s" % (head, place, data.content or b"")):
+            return False
+        if usual not in account.heads:
+            account.remember_head(usual)
+        return True
 
     def charge_lookup(self, state: FlowState, host: Host) -> bool:
         """For the name that a redirect points to. A host with no budget may have echoed it from the request."""
@@ -80,7 +91,7 @@ class Budget:
         return self._ledger.spent(self._account(client).key, self._config.clock())
 
     def _spend(self, account: _Account, state: FlowState, text: bytes) -> bool:
-        size = len(account.stream.compress(text)) + len(account.stream.flush(zlib.Z_PARTIAL_FLUSH))
+        size = len(account.stream.compress(text)) + len(account.stream.flush(zlib.Z_BLOCK))
         if self._ledger.spend(account.key, size, self._config.snapshot.policy.read_budget, self._config.clock()):
             state.charged += size
             return True

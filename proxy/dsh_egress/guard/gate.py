@@ -7,6 +7,7 @@ the addresses that it has just judged. A reused connection's address is judged a
 import time
 
 from dsh_egress.config.live import LiveConfig
+from dsh_egress.config.snapshot import with_rules
 from dsh_egress.guard import _dial, judge
 from dsh_egress.guard.link import Link
 from dsh_egress.guard.spares import Spares
@@ -23,13 +24,15 @@ class Gate:
         self._config, self._resolver, self._parent, self._roots = config, resolver, parent, roots
         self.spares = Spares(self._dial_spare, self._is_live)
 
-    async def check(self, request: Request) -> judge.Checked:
+    async def check(self, request: Request, allowed_once: tuple[str, ...] = ()) -> judge.Checked:
         """The first three steps, with no connection."""
-        return await judge.check(self._config.current, self._resolver, self._parent, request)
+        return await judge.check(
+            lambda: with_rules(self._config.current(), allowed_once), self._resolver, self._parent, request
+        )
 
     def judge(self, state: FlowState) -> None:
         """By what is known so far. Raises unless the flow may go on."""
-        self._settle(state, judge.judge(self._config.snapshot, state.request))
+        self._settle(state, judge.judge(with_rules(self._config.snapshot, state.allowed_once), state.request))
 
     async def connect(self, state: FlowState, last: Link | None = None, may_use_spare: bool = False) -> Link:
         """`last` is what this client used before. It is closed unless it is returned."""
@@ -54,7 +57,7 @@ class Gate:
         return link
 
     async def _dial(self, state: FlowState) -> Link:
-        checked = await self.check(state.request)
+        checked = await self.check(state.request, state.allowed_once)
         state.request = state.request.at(checked.addresses)
         self._settle(state, checked.verdict)
         url, parent = state.url.origin, self._parent

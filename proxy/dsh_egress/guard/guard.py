@@ -19,9 +19,11 @@ from dsh_egress.config.clients import NEEDS_LOGIN
 from dsh_egress.config.live import LiveConfig
 from dsh_egress.config.startup import Startup
 from dsh_egress.guard import targets
+from dsh_egress.guard.approvals import Approvals
 from dsh_egress.guard.budget import Budget
 from dsh_egress.guard.gate import Gate
 from dsh_egress.guard.link import Link
+from dsh_egress.guard.questions import Question
 from dsh_egress.guard.records import record_of
 from dsh_egress.guard.refusal import http_refusal, refuse, verdict_for
 from dsh_egress.guard.state import FlowState, Tunnel, attach, state_of
@@ -30,7 +32,7 @@ from dsh_egress.model import limits
 from dsh_egress.model.act import READ, Act, Deed
 from dsh_egress.model.addresses import is_loopback
 from dsh_egress.model.record import Record
-from dsh_egress.model.request import Client, Request
+from dsh_egress.model.request import NOBODY, Client, Request
 from dsh_egress.model.url import Url
 from dsh_egress.model.verdict import Reason, Refused, Verdict, refusal
 from dsh_egress.policy import acts
@@ -47,8 +49,8 @@ class Guard:
     def __init__(self, config: LiveConfig, gate: Gate, budget: Budget, startup: Startup, metrics: Metrics) -> None:
         self.config, self.gate, self.budget, self.metrics = config, gate, budget, metrics
         self.secrets, self.audit, self._run_id = startup.secrets, startup.audit_file, startup.run_id
-        self.issued = Issued()
-        self.on_record: list[Callable[[Record], object]] = []
+        self.issued, self.approvals = Issued(), Approvals(config)
+        self.on_record: list[Callable[[FlowState, Record], object]] = []
         self.checks: Sequence[object] = ()
         self._hooks: dict[str, list[BoundHook]] = {}
         self._under_way: set[FlowState] = set()
@@ -92,9 +94,13 @@ class Guard:
         except Exception as error:
             refuse(flow, verdict_for(error))
 
-    def judge(self, state: FlowState) -> None:
-        """By what is known so far. Raises unless the flow may go on."""
-        self.gate.judge(state)
+    async def judge(self, state: FlowState) -> None:
+        """By what is known so far, asking the user if need be. Raises unless the flow may go on."""
+        while True:
+            try:
+                return self.gate.judge(state)
+            except Refused as refused:
+                await self.approvals.ask(state, refused.verdict)
 
     def seal(self, flow: http.HTTPFlow) -> None:
         """Note what the checks have seen."""
@@ -136,15 +142,22 @@ class Guard:
 
     async def connect(self, flow: http.HTTPFlow, last: Link | None = None, may_use_spare: bool = False) -> Link:
         state = state_of(flow)
-        if not state.is_refused and self.was_edited(flow):
-            raise Refused.because(Reason.INTERNAL_ERROR, "The request changed after it was checked.")
-        self.require_audit()
-        if not (state.is_refused or state.verdict.allowed):
-            self.judge(state)
-        if state.verdict.is_charged and not state.charged and not self.budget.charge(state, flow.request):
-            state.request = replace(state.request, act=Act(Deed.OVER_BUDGET))
-            self.judge(state)
-        return await self.gate.connect(state, last, may_use_spare)
+        if state.is_refused:
+            raise Refused(state.verdict)
+        while True:
+            if self.was_edited(flow):
+                raise Refused.because(Reason.INTERNAL_ERROR, "The request changed after it was checked.")
+            self.require_audit()
+            if not state.verdict.allowed:
+                await self.judge(state)
+            if state.verdict.is_charged and not state.charged and not self.budget.charge(state, flow.request):
+                state.request = replace(state.request, act=Act(Deed.OVER_BUDGET))
+                await self.judge(state)
+            try:
+                return await self.gate.connect(state, last, may_use_spare)
+            except Refused as refused:  # by its address, which was not known before
+                await self.approvals.ask(state, refused.verdict)
+                last = None
 
     def outgoing(self, flow: http.HTTPFlow) -> http.Request:
         """The head as the origin gets it. Real keys go into a copy, which no addon sees."""
@@ -191,7 +204,14 @@ class Guard:
         self.audit.append(self._encoder.encode(record))
         self.metrics.add(record)
         for observer in self.on_record:
-            observer(record)
+            observer(state, record)
+
+    def record_approval(self, word: str, question: Question, message: str) -> None:
+        """`word` is ask or answer."""
+        state = FlowState(NOBODY, verdict=Verdict(True, None, message, question.rule), approval=question.id)
+        state.request, state.policy = question.request or state.request, self.config.snapshot.policy.digest
+        record = record_of(state, self.config.snapshot.vault.tripwire, self._run_id)
+        self.audit.append(self._encoder.encode(msgspec.structs.replace(record, verdict=word, aborted=False)))
 
     def refuse_unread(self, client: Client, error: Exception) -> http.Response:
         """Record a request that could not be read or admitted, and give the answer to it."""

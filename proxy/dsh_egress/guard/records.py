@@ -35,6 +35,7 @@ def record_of(state: FlowState, tripwire: Tripwire, run_id: str | None) -> Recor
         remedy=verdict.remedy if 0 < len(verdict.remedy) <= _REMEDY else None,
         run=run_id,
         charged=state.charged,
+        approval=state.approval,
     )
     if state.removed:
         record.removed = tuple(_safe(name, tripwire)[:_NAME] for name in state.removed[:_NAMES])

@@ -51,7 +51,9 @@ def message_of(verdict: Verdict) -> str:
         return f"[egress: failed] {verdict.why}"
     if verdict.reason in (Reason.MALFORMED, Reason.LIMIT_EXCEEDED):
         return f"[egress: denied] {verdict.why}"
-    if verdict.remedy:
+    if verdict.answer:
+        advice = verdict.answer
+    elif verdict.remedy:
         advice = f"Ask the user, who can run: {verdict.remedy}"
     elif verdict.rule != BUILT_IN and verdict.reason in (*RULE_REASONS, Reason.TELEMETRY, Reason.REDIRECT_DENIED):
         advice = f"Tell the user that it was decided by {verdict.rule}."

@@ -72,7 +72,15 @@ class FlowState:
     held_bytes: int = 0
     revoke: Callable[[], object] | None = None
 
+    # For approvals.
+    allowed_once: tuple[str, ...] = ()
+    """Rules that hold for this request alone."""
+    waits_until: float = 0
+    client_has_ended: bool = False
+    stop_waiting: Callable[[], object] | None = None
+
     # For the record.
+    approval: str | None = None
     policy: str = ""
     address: Address | None = None
     status: int | None = None
@@ -90,6 +98,11 @@ class FlowState:
     def is_described(self) -> bool:
         """False while the request has not been read as far as its destination."""
         return self.request.port != 0
+
+    def note_client_end(self) -> None:
+        self.client_has_ended = True
+        if self.stop_waiting:
+            self.stop_waiting()
 
     def count_out(self, size: int) -> None:
         self.bytes_out += size

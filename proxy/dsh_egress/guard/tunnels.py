@@ -14,7 +14,7 @@ from dsh_egress.guard.refusal import verdict_for
 from dsh_egress.guard.state import FlowState, Tunnel
 from dsh_egress.http.stream import HeadTooLarge
 from dsh_egress.model import limits
-from dsh_egress.model.verdict import Verdict
+from dsh_egress.model.verdict import Refused, Verdict
 from dsh_egress.net.relay import copy, relay
 from dsh_egress.net.tls import read_hello, starts_like_tls
 from dsh_egress.net.wire import Wire
@@ -36,8 +36,7 @@ async def connect_if_opaque(guard: Guard, state: FlowState, tunnel: Tunnel) -> L
     if not state.verdict.opaque:
         return None
     try:
-        guard.require_audit()
-        link = await guard.gate.connect(state)
+        link = await _connect(guard, state)
     except Exception as error:
         tunnel.refusal = state.verdict = verdict_for(error)
         return None
@@ -45,6 +44,15 @@ async def connect_if_opaque(guard: Guard, state: FlowState, tunnel: Tunnel) -> L
         return link
     link.wire.close()  # a rule for its address needs to see the requests after all
     return None
+
+
+async def _connect(guard: Guard, state: FlowState) -> Link:
+    while True:
+        guard.require_audit()
+        try:
+            return await guard.gate.connect(state)
+        except Refused as refused:
+            await guard.approvals.ask(state, refused.verdict)
 
 
 async def relay_opaque(state: FlowState, tunnel: Tunnel, client: Wire, link: Link) -> None:

@@ -36,6 +36,13 @@ READ_BODY_BYTES = 4 * MIB
 """A larger body is a send, whatever its shape."""
 GRAPHQL_BYTES = 64 * KIB
 
+QUESTION_SECONDS = 45
+"""For a request to wait for the user. DSH's bash tool gives up at 60."""
+QUESTIONS = 20
+HELD_REQUESTS = 64
+ANSWER_SECONDS = 600
+"""For a question to stay open, and for a "no" or an unused "once" to stand."""
+
 CONNECTIONS = 10_000
 
 SPARE_SECONDS = 25

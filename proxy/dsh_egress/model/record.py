@@ -9,7 +9,7 @@ class Record(msgspec.Struct, kw_only=True, gc=False):
     version: int = FORMAT_VERSION
     time: str
     verdict: str
-    """allow, deny, or error for a failure that is not policy."""
+    """allow, deny, or error for a failure that is not policy. ask and answer are not requests, but approvals."""
     reason: str | None = None
     rule: str | None = None
     policy: str | None = None
@@ -37,6 +37,12 @@ class Record(msgspec.Struct, kw_only=True, gc=False):
     """Bytes of the read budget."""
     redirect: str | None = None
     """The host and port that a refused redirect pointed to."""
+    approval: str | None = None
+    """The id of the question that it was, or was held for."""
+
+    @property
+    def is_request(self) -> bool:
+        return self.verdict not in ("ask", "answer")
 
     @property
     def destination(self) -> str:

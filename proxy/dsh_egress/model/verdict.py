@@ -64,6 +64,8 @@ class Verdict:
     """It counts against the read budget."""
     wish: Wish | None = None
     """Set if the user could allow it."""
+    answer: str = ""
+    """What came of asking them, for the model to read."""
 
     @property
     def word(self) -> str:

@@ -42,8 +42,14 @@ class Layer:
 
     @property
     def takes_grants(self) -> bool:
-        """An organisation's, a signed and a project's policy do not."""
-        return self.role not in (Role.ORGANISATION, Role.PROJECT) and not self.file.name.startswith("https://")
+        """A project's policy does not. An organisation's or a signed one does only if it says so."""
+        if self.role is Role.ORGANISATION or self.file.name.startswith("https://"):
+            return "approvals" in self.file.document.permit
+        return self.role is not Role.PROJECT
+
+    @property
+    def allow_rules(self) -> tuple[AllowRule, ...]:
+        return self.file.document.allow + (self.grants.document.allow if self.grants else ())
 
     def naming(self, host: Host, port: int) -> list[Named]:
         """The allow rules for this host and port."""

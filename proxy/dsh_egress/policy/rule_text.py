@@ -10,6 +10,7 @@ from dsh_egress.policy.file import PolicyError, PolicyFile, parse_policy
 from dsh_egress.policy.schema import AllowRule, Rule
 
 EVERYTHING = Grant()
+GRANTED = "your grants"
 
 
 def rule_text(host: str, ports: Collection[int], grant: Grant = EVERYTHING) -> str:

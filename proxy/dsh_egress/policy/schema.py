@@ -214,9 +214,9 @@ class Document(Section):
     secrets: Secrets = Field(default_factory=Secrets)
     launch: Launch = Field(default_factory=Launch)
     addons: tuple[str, ...] = Field((), description="mitmproxy addons to load at start. Not in a project's policy.")
-    permit: frozenset[Annotated[Literal["fake_ip", "parent_resolves", "share_socket", "show_secret"], _FOLD]] = Field(
-        frozenset(), description="In the organisation's policy: the loosening settings that users may give."
-    )
+    permit: frozenset[
+        Annotated[Literal["fake_ip", "parent_resolves", "share_socket", "show_secret", "approvals"], _FOLD]
+    ] = Field(frozenset(), description="In the organisation's policy: the loosening settings that users may give.")
     tests: tuple[Test, ...] = ()
 
     def has_expired(self, now: float) -> bool:

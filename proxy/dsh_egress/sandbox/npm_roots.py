@@ -27,7 +27,7 @@ class NpmRoots:
         self._add([pem for pem in every if pem not in public])
 
     def follow(self, policy: Policy) -> None:
-        if any(not rule.inspect and rule.ports != _SSH_ONLY for rule in policy.base.file.document.allow):
+        if any(not rule.inspect and rule.ports != _SSH_ONLY for rule in policy.base.allow_rules):
             self._add(self._waiting)
             self._waiting = []
 

@@ -25,6 +25,8 @@ from dsh_egress.secrets.inventory import Treatment
 
 
 def check_settings(policy: Policy, settings: Settings) -> None:
+    if settings.ask and settings.no_confine:
+        raise UserError("--ask cannot go with --no-confine, under which the command could answer its own questions")
     for layer in policy.layers:
         if layer.file.document.launch.require_confinement:
             if settings.no_confine:
@@ -91,9 +93,7 @@ def warn_of_secrets(startup: Startup) -> None:
         names = ", ".join(name for name in hidden if hidden[name] == store)
         say(f"the command does not get {names}. To pass that on, run with --show-secret {store}")
     tunnels = [
-        rule
-        for rule in startup.sources.policy.base.file.document.allow
-        if not rule.inspect and rule.ports != frozenset({22})
+        rule for rule in startup.sources.policy.base.allow_rules if not rule.inspect and rule.ports != frozenset({22})
     ]
     for file in startup.secrets.files.values() if tunnels else ():
         services = [service for secret in file.found.secrets if secret.placeholder for service in secret.services]

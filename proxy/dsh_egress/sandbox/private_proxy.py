@@ -26,6 +26,9 @@ class Services:
     ssh: SshSocket | None
     npm_roots: NpmRoots
     dotenv: DotenvKeeper
+    control: socket.socket | None
+    """For the user's consoles. An unconfined command could answer its own questions, so it has none."""
+    command: str
     refresh_copies: Callable[[], None] | None = None
 
 
@@ -65,10 +68,10 @@ def _serve(startup: Startup, ca: bytes, services: Services, lifeline: int) -> No
     import asyncio
 
     from dsh_egress import diagnostics
-    from dsh_egress.audit.summary import Summary
     from dsh_egress.messages import say
     from dsh_egress.net.authority import Authority
     from dsh_egress.processes import stop_with_parent
+    from dsh_egress.sandbox.asking import Asking
     from dsh_egress.sandbox.ssh_agent import SshAgent
     from dsh_egress.server.addon_files import OtherAddons
     from dsh_egress.server.host import Server
@@ -86,30 +89,39 @@ def _serve(startup: Startup, ca: bytes, services: Services, lifeline: int) -> No
     diagnostics.configure(startup.settings.log_level, as_json=False)
     if listeners:  # only the command can reach those
         startup = replace(startup, clients=Clients((ip_network("0.0.0.0/0"),)))
-    proxy, summary = Proxy(startup, Authority.restore(ca)), Summary()
+    proxy = Proxy(startup, Authority.restore(ca))
+    asking = Asking(proxy, services.command)
     server = Server(proxy, OtherAddons(startup.addon_files))
     own = listeners.published if listeners else [services.listener]
     proxy.config.set_own_ports(frozenset(sock.getsockname()[1] for sock in own))
-    proxy.guard.on_record.append(summary.add)
     proxy.on_policy.append(lambda: services.npm_roots.follow(proxy.config.snapshot.policy))
     proxy.on_tick.append(keep_files)
     agent = SshAgent(services.ssh) if services.ssh else None
 
     async def start() -> None:
         stop_with_parent(lifeline)
-        await server.listen(services.listener)
         if agent and services.ssh:
             await asyncio.start_unix_server(agent.serve, sock=services.ssh.listener)
+        publish = None
         if listeners:
             from dsh_egress.sandbox.linux.serving import ListenerService
 
-            await ListenerService(listeners, server).start()
+            service = ListenerService(listeners, server)
+            publish = service.publish
+        await asking.start(services.control, publish)
+        await server.listen(services.listener)
+        if listeners:
+            await service.start()
 
-    server.run_until_stopped(start, lambda: server.drain(_DRAIN_SECONDS))
+    async def finish() -> None:
+        await server.drain(_DRAIN_SECONDS)
+        await asking.stop()
+
+    server.run_until_stopped(start, finish)
     keep_files()
     if agent:
         agent.stop()
-    if text := summary.text():
+    if text := asking.summary():
         say(text)
 
 

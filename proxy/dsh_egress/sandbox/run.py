@@ -15,9 +15,8 @@ from dsh_egress.config.startup import Startup, load_startup
 from dsh_egress.imports import as_given
 from dsh_egress.messages import UserError, say
 from dsh_egress.net.roots import BUNDLE_FILE
-from dsh_egress.policy.file import SHIPPED_NAMES
 from dsh_egress.processes import fork
-from dsh_egress.sandbox import environment, npm_roots, preflight, trust
+from dsh_egress.sandbox import control_socket, environment, npm_roots, preflight, trust
 from dsh_egress.sandbox.command import Command, exit_status
 from dsh_egress.sandbox.fresh_ca import FreshCa
 from dsh_egress.sandbox.private_proxy import PrivateProxy, Services
@@ -65,6 +64,7 @@ def run(settings: Settings, argv: list[str], ca: FreshCa) -> int:
 class _Launch:
     def __init__(self, startup: Startup, argv: list[str], ca: FreshCa) -> None:
         self._startup, self._argv = startup, argv
+        self._name = " ".join([os.path.basename(argv[0]), *filter(str.isalpha, argv[1:2])])  # the rest may be private
         self._settings, self._policy = startup.settings, startup.sources.policy
         self.cleanup = contextlib.ExitStack()
         self._dotenv = DotenvKeeper(startup.secrets.hidden)
@@ -73,10 +73,10 @@ class _Launch:
         self._ca = ca.with_key
         self._files = trust.trust_files(startup.roots + environment.inherited_roots(os.environ), ca.certificate)
         self._files[environment.BASH_STARTUP] = environment.bash_startup(os.environ, startup)
-        policies = [
-            name if name in SHIPPED_NAMES or "://" in name else os.path.abspath(name) for name in self._settings.policy
-        ]
-        flags = {"policy": [name for name in policies if "://" not in name], "allow": self._settings.allow}
+        flags = {
+            "policy": [name for name in startup.sources.policy_flags if "://" not in name],
+            "allow": self._settings.allow,
+        }
         self._files[RUN_FLAGS] = json.dumps(flags).encode()  # for `check`
         self._npm_roots = npm_roots.NpmRoots(self._settings.state_dir, self._files[BUNDLE_FILE])
         self.cleanup.callback(self._npm_roots.close)
@@ -86,9 +86,9 @@ class _Launch:
         from dsh_egress.sandbox.linux import filesystem, kernel, listeners, namespaces
 
         self._argv, web_port = with_web_port(self._argv)
-        ports = [*self._settings.publish, *filter(None, [web_port])]
-        published = listeners.publish(ports)
-        taken = {*ports, *listeners.granted_loopback_ports(self._policy)}
+        ports = dict(self._settings.publish) | ({web_port: web_port} if web_port else {})
+        published = listeners.publish(list(ports))
+        taken = {*ports.values(), *listeners.granted_loopback_ports(self._policy)}
         port = random.choice([port for port in range(61000, 62000) if port not in taken])  # above the ephemeral range
         own_directories, read_only = self._protect()
         run_directory = RunDirectory(self._settings.state_dir)
@@ -114,12 +114,13 @@ class _Launch:
         command.close()
         kernel.hide_memory()
         try:
-            opened = listeners.Listeners(owner, self._startup.setup, published, web_port)
+            opened = listeners.Listeners(owner, self._startup.setup, published, ports, web_port)
             listener = opened.listen(False, socket.AF_INET, "127.0.0.1", port)
             opened.open_for(self._policy)
         except ConnectionError:
             return None  # that process has said why
-        services = Services(listener, opened, ssh, self._npm_roots, self._dotenv)
+        control = control_socket.listen_in(run_directory.path)
+        services = Services(listener, opened, ssh, self._npm_roots, self._dotenv, control, self._name)
         proxy = PrivateProxy(self._startup, self._ca, services, command.channel.close)
         opened.close()
         return self._see_through(command, proxy, services, "the command has no network from now on")
@@ -134,7 +135,7 @@ class _Launch:
         variables = self._variables(port, trust_dir, no_proxy="")
         java = environment.java_options("127.0.0.1", port, trust_dir)
         variables["JAVA_TOOL_OPTIONS"] = f"{os.environ.get('JAVA_TOOL_OPTIONS', '')} {java}".strip()
-        wrapper, ssh, copies = [], None, None
+        wrapper, ssh, copies, control = [], None, None, None
         if seatbelt:
             from dsh_egress.sandbox import seatbelt as profile
             from dsh_egress.sandbox.seatbelt_copies import Copies
@@ -148,6 +149,7 @@ class _Launch:
             shared = [*self._settings.share_socket, *([ssh.path] if ssh else [])]
             wrapper = profile.wrapper(port, read_only, copies.denied(), shared, copies.writable())
             profile.prove(wrapper, port)
+            control = control_socket.listen_in(run_directory.path)
         else:
             for place in self._startup.sources.places:
                 place.follow_only_within(preflight.beyond_the_user())
@@ -159,7 +161,8 @@ class _Launch:
         self.cleanup.callback(os.waitpid, fork(command.start), 0)
         self.cleanup.callback(command.channel.close)
         command.close()
-        services = Services(listener, None, ssh, self._npm_roots, self._dotenv, copies.refresh if copies else None)
+        refresh = copies.refresh if copies else None
+        services = Services(listener, None, ssh, self._npm_roots, self._dotenv, control, self._name, refresh)
         proxy = PrivateProxy(self._startup, self._ca, services, command.channel.close)
         return self._see_through(command, proxy, services, "requests through it fail from now on")
 
@@ -184,6 +187,10 @@ class _Launch:
 
     def _see_through(self, command: Command, proxy: PrivateProxy, services: Services, loss: str) -> int | None:
         services.listener.close()
+        if services.control:
+            services.control.close()
+            if os.isatty(2) and not self._settings.quiet:
+                say("to watch this run and answer its questions, run in another terminal: dsh-egress console")
         if services.ssh:
             services.ssh.listener.close()
         self.cleanup.callback(proxy.stop)

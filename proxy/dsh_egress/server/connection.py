@@ -18,6 +18,7 @@ from dsh_egress.http.http1 import ClientConnection
 from dsh_egress.http.sniff import Carries, classify, offers_http2
 from dsh_egress.model import limits
 from dsh_egress.model.request import Client
+from dsh_egress.model.verdict import Refused
 from dsh_egress.net.authority import ClientTls
 from dsh_egress.net.wire import Wire
 from dsh_egress.server.addon_files import OtherAddons
@@ -128,7 +129,10 @@ class Connection:
             if carries is Carries.NOTHING:
                 tunnels.end_unused(guard, state, tunnel)
                 return False
-            state.verdict, state.is_finished = tunnels.refuse_uninspected(guard, state, tunnel, what), True
+            if link := await self._connect_with_consent(state, tunnel, what):
+                await tunnels.relay_opaque(state, tunnel, self._wire, link)
+                return False
+            state.is_finished = True
             if carries is Carries.SSH:
                 self._wire.write(ssh_refusal(state.verdict))
         except asyncio.CancelledError:
@@ -141,6 +145,27 @@ class Connection:
             guard.finish(state)
         await self._linger()
         return False
+
+    async def _connect_with_consent(self, state: FlowState, tunnel: Tunnel, what: str) -> Link | None:
+        """For what is not HTTP. Once we have answered its TLS it cannot wait, but the question stays for a retry."""
+        guard = self._guard
+        verdict = tunnels.refuse_uninspected(guard, state, tunnel, what)
+        state.client_has_ended = self._wire.ended or self._wire.tls is not None
+        self._wire.on_end = state.note_client_end
+        try:
+            while verdict.wish and not tunnel.refusal:
+                await guard.approvals.ask(state, verdict)
+                if state.client_has_ended:
+                    break
+                if link := await tunnels.connect_if_opaque(guard, state, tunnel):
+                    return link
+                verdict = tunnels.refuse_uninspected(guard, state, tunnel, what)
+        except Refused as refused:
+            verdict = refused.verdict
+        finally:
+            self._wire.on_end = None
+        state.verdict = verdict
+        return None
 
     async def _look_inside(self, state: FlowState, tunnel: Tunnel) -> tuple[Carries, str]:
         seconds = tunnels.seconds_to_speak(state)

@@ -122,6 +122,7 @@ class Exchange:
 
     async def _carry(self) -> None:
         flow, state, guard, addons = self._flow, self._state, self._guard, self._addons
+        self._client.on_end(state.note_client_end)
         flow.request.stream = "request" not in addons
         if "requestheaders" in addons:
             await addons.run("requestheaders", flow)
@@ -185,6 +186,7 @@ class Exchange:
 
     def _on_client_end(self) -> None:
         """A client that has only closed its sending side may still want the answer, if that comes soon."""
+        self._state.note_client_end()
         if self._state.status is not None or self._client.is_gone:
             self._forward.abandon()
         elif not self._grace:

@@ -67,7 +67,7 @@ def changes(file: PolicyFile, records: Iterable[Record]) -> Counter[str]:
     found: Counter[str] = Counter()
     nothing = Vault()
     for record in records:
-        if record.reason not in _DECIDED_BY_POLICY or not (record.host and record.port):
+        if not record.is_request or record.reason not in _DECIDED_BY_POLICY or not (record.host and record.port):
             continue
         if wording.is_about_this_machine(record.message or ""):  # which the log does not describe
             continue

@@ -1,5 +1,6 @@
 """The command's view of the file system: the host's, less its sockets, with our own files read-only."""
 
+import contextlib
 import os
 import stat
 from collections.abc import Iterator, Mapping
@@ -11,6 +12,7 @@ from dsh_egress.sandbox.linux import kernel
 
 RUN = Path("/run")
 OWN = INSIDE_RUN
+_TERMINALS = Path("/dev/pts")
 
 
 @dataclass(frozen=True)
@@ -39,6 +41,7 @@ def build(view: View) -> None:
     kernel.mount("", "/", flags=kernel.MS_REC | kernel.MS_SLAVE)
     sockets = {name: os.open(path, os.O_PATH) for name, path in view.own_sockets.items()}
     _empty(view)
+    _hide_other_terminals()
     OWN.mkdir()
     kernel.mount("tmpfs", OWN, "tmpfs", options="mode=755")
     protected = [path for path in view.read_only if path.exists()]
@@ -68,6 +71,15 @@ def build(view: View) -> None:
             copy.chmod(0o644)
             kernel.bind_read_only(copy, path)
     kernel.mount("", OWN, flags=kernel.MS_REMOUNT | kernel.MS_BIND | kernel.MS_RDONLY)
+
+
+def _hide_other_terminals() -> None:
+    """Writing to a terminal can make it reply, and the reply would be read there as typing."""
+    if not os.path.ismount(_TERMINALS):
+        return
+    with contextlib.suppress(OSError, StopIteration):  # programs look for their terminal's name, and find it there
+        kernel.bind(os.ttyname(next(filter(os.isatty, range(3)))), Path("/dev/console"))
+    kernel.mount("devpts", _TERMINALS, "devpts", kernel.MS_NOSUID | kernel.MS_NOEXEC, "newinstance,ptmxmode=666")
 
 
 def finish() -> None:

@@ -18,8 +18,8 @@ _MOST_PORTS = 1024
 
 
 def granted_loopback_ports(policy: Policy) -> set[int]:
-    rules = policy.base.file.allow.find(Host("localhost"))
-    return {port for _, rule in rules if rule.private for port in rule.ports or WEB_PORTS}
+    rules = [rule for rule in policy.base.allow_rules if rule.private and rule.host.matches(Host("localhost"))]
+    return {port for rule in rules for port in rule.ports or WEB_PORTS}
 
 
 def publish(ports: list[int]) -> list[socket.socket]:
@@ -40,6 +40,8 @@ class Listeners:
     namespaces: NamespaceProcess
     setup: dsh.Setup
     published: list[socket.socket]
+    inside_ports: dict[int, int]
+    """By published port, the command's port that it leads to."""
     web_port: int | None
     """The published port that is `dsh web`'s."""
     at_gateway: list[socket.socket] = field(default_factory=list)
@@ -48,7 +50,7 @@ class Listeners:
     """For granted services on the host's loopback."""
 
     def __post_init__(self) -> None:
-        self._open = {(False, listener.getsockname()[1]) for listener in self.published}
+        self._open = {(False, port) for port in self.inside_ports.values()}
         self.dns = self.namespaces.make_socket(True, kind=socket.SOCK_DGRAM)
         with contextlib.suppress(OSError):  # with no veth there is no such address, and nothing will ask
             self.dns.bind((str(GATEWAY), 53))
@@ -66,7 +68,7 @@ class Listeners:
     def open_for(self, policy: Policy) -> None:
         """Add what this policy needs. A listener that it no longer needs stays, and refuses."""
         urls = [*self.setup.deepseek, *filter(None, [self.setup.collector])]
-        named = {port for rule in policy.base.file.document.allow for port in rule.ports or ()}
+        named = {port for rule in policy.base.allow_rules for port in rule.ports or ()}
         for port in [*_USUAL_PORTS, *(url.port for url in urls), *sorted(named)[:_MOST_PORTS]]:
             if (True, port) not in self._open:
                 self._open.add((True, port))

@@ -17,7 +17,7 @@ from dsh_egress.net.relay import relay
 from dsh_egress.net.wire import Wire
 from dsh_egress.sandbox import web_guard
 from dsh_egress.sandbox.linux.fake_dns import FakeDns
-from dsh_egress.sandbox.linux.listeners import LOOPBACKS, Listeners
+from dsh_egress.sandbox.linux.listeners import LOOPBACKS, Listeners, publish
 from dsh_egress.server.host import Server
 
 
@@ -31,10 +31,20 @@ class ListenerService:
         loop = asyncio.get_running_loop()
         self._listeners.dns.setblocking(False)
         loop.add_reader(self._listeners.dns.fileno(), self._answer_query)
-        for listener in self._listeners.published:
-            await loop.create_server(lambda: Wire(lambda wire: self._spawn(self._let_in(wire))), sock=listener)
+        await self._let_visitors_in(self._listeners.published)
         await self._listen()
         self._proxy.on_policy.append(self._follow_policy)
+
+    async def publish(self, port: int, inside: int) -> None:
+        listeners, config = publish([port]), self._proxy.config
+        self._listeners.inside_ports[port] = inside
+        config.set_own_ports(config.snapshot.machine.own_ports | {port})
+        await self._let_visitors_in(listeners)
+
+    async def _let_visitors_in(self, listeners: list[socket.socket]) -> None:
+        loop = asyncio.get_running_loop()
+        for listener in listeners:
+            await loop.create_server(lambda: Wire(lambda wire: self._spawn(self._let_in(wire))), sock=listener)
 
     def _follow_policy(self) -> None:
         self._listeners.open_for(self._proxy.config.snapshot.policy)
@@ -62,7 +72,7 @@ class ListenerService:
 
     async def _let_in(self, visitor: Wire) -> None:
         """Host and Origin stay as they are, since `dsh web` checks them."""
-        port, server = visitor.transport.get_extra_info("sockname")[1], None
+        port, server = self._listeners.inside_ports[visitor.transport.get_extra_info("sockname")[1]], None
         try:
             if port == self._listeners.web_port:
                 await web_guard.guard(visitor, partial(self._connect_inside, port), self._record_blocked)

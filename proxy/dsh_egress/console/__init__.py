@@ -1,0 +1,1 @@
+"""Where the user answers: a local page, a terminal, and commands for scripts."""
