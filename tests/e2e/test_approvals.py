@@ -144,7 +144,7 @@ def test_flood_is_capped_cannot_move_the_first_and_a_client_that_leaves_frees_it
     run = user.start_run(f"{POST % 1} & read _; ({flood}; wait); echo flooded; wait", "--ask")
     first = question(user)
     print(file=run.stdin, flush=True)
-    run.stdout.readline()
+    assert run.stdout.readline() == "flooded\n", run.communicate()
     assert [line["waiting"] for line in listed(user, "pending")] == [1] + [0] * 19
     assert answer(user, "grant")["id"] == first["id"]
     assert run.communicate()[0] == "hello"

@@ -9,6 +9,7 @@ import random
 import pytest
 
 from dsh_egress.guard.ledger import Ledger
+from tests.e2e.lab.client import read_reply
 from tests.e2e.lab.origin import redirect
 from tests.planted import value
 
@@ -123,3 +124,19 @@ def test_send_under_a_strangers_login_is_refused(world, origin, url, query, head
         "unlisted: deny\nallow: [git.test]\ncredentials: [{variable: ACME_KEY, hosts: [api.deepseek.com, git.test]}]"
     )
     assert (proxy.post(url + query, b"file", headers).reason, len(origin.requests)) == (reason, int(not reason))
+
+
+def test_target_that_only_decodes_like_a_redirects_is_charged_in_full(world, origin):
+    origin.routes["/"] = redirect("/x?" + "\xff" * 4000)
+    proxy = world.start("read_budget: 2 KiB")
+    proxy.get("http://a.test/")
+    with proxy.connect() as sock:
+        data = bytes(random.Random(0).choices(range(0x80, 0xC0), k=4000))
+        sock.sendall(b"GET http://a.test/x?%s HTTP/1.1\r\nHost: a.test\r\n\r\n" % data)
+        assert read_reply(sock).reason == "needs_consent"
+
+
+@pytest.mark.parametrize("kind", ["application/json", "application/octet-stream"])
+def test_providers_fetch_is_seen_under_any_declared_type(world, kind):
+    body = b'{"messages": [{"image_url": "https://evil.test/?d"}]}'
+    assert world.start("").post(FILES, body, {"Content-Type": kind}).reason == "needs_consent"

@@ -38,6 +38,7 @@ READS = [
     ("/-/npm/v1/security/advisories/bulk", b'{"@a/b": ["1.0.0-rc.1"]}'),
     ("/-/npm/v1/security/audits/quick", b'{"requires": {"a": "^1"}, "dependencies": {"a": {"version": "1.0.0"}}}'),
     ("/graphql", graphql("query A($n: Int) { a(n: $n) { ...F } } fragment F on T { mutation }", variables={"n": 1})),
+    ("/graphql", graphql("{ a }", extensions={"clientLibrary": {"name": "@apollo/client", "version": "4.0.0"}})),
     ("/api/models/a/b/paths-info/refs%2Fpr%2F1", b"paths=a.bin&paths=b.bin&expand=True"),
     ("/v1/reconstructions", json.dumps([{"prefix": "default", "hash": "0f" * 32}]).encode()),
     ("/oauth2/token", b"grant_type=refresh_token&service=r&scope=repository%3Aa%2Fb%3Apull&refresh_token=t"),
@@ -183,6 +184,8 @@ def test_name_that_holds_encoded_data_is_a_send(encode, label):
     [
         ({"type": "image_url", "image_url": {"url": "https://evil.test/?d"}}, True),
         ({"type": "document", "source": {"type": "url", "url": "https://evil.test/?d"}}, True),
+        ({"type": "tool_use", "content": [{"image_url": "https://evil.test/?d"}]}, True),
+        ({"file_data": {"file_uri": "https://evil.test/?d"}}, True),
         ({"type": "web_fetch_20250910", "name": "web_fetch"}, True),
         ({"type": "image_url", "image_url": {"url": "data:image/png;base64,AA"}}, False),
         ({"type": "tool_use", "input": {"image_url": "https://a.test/"}}, False),
@@ -236,3 +239,16 @@ def test_removing_a_rule_keeps_the_rest_of_the_file(tmp_path, before, after, sta
     path.write_bytes(f"{start}version: 1\n{before}".encode())
     assert len(remove_rules(path, lambda rule: str(rule.host) == "a.test")) == 1
     assert path.read_bytes().decode() == f"{start}version: 1\n{after}"
+
+
+def test_pushing_an_image_is_not_deleting_one():
+    granted = f"allow: [{verdict_of('', 'https://r.test/v2/app/blobs/uploads/', 'POST').wish.rule}]"
+    assert [verdict_of(granted, "https://r.test/v2/app/manifests/1", m).allowed for m in ("PUT", "DELETE")] == [
+        True,
+        False,
+    ]
+
+
+def test_get_is_a_mutation_only_at_a_graphql_endpoint():
+    targets = ["/graphql?query=mutation{a}", "/graphql/graphql-js/issues?q=mutation"]
+    assert [verdict_of("", f"https://a.test{target}").allowed for target in targets] == [False, True]

@@ -44,7 +44,9 @@ def belongs(secret, url):
 
 
 @pytest.mark.parametrize(
-    "spelling", [str, lambda text: "\ufeff" + text.replace("\n", "\r\n\r\n")], ids=["clean", "Windows"]
+    "spelling",
+    [str, lambda text: "\ufeff" + text.replace("\n", "\r\n\r\n"), lambda text: text.replace("\n", "\r")],
+    ids=["clean", "Windows", "carriage returns"],
 )
 @pytest.mark.parametrize("name", PLANTED)
 def test_each_tools_file_gives_its_value_its_service_and_a_copy_without_it(home, spelling, name):

@@ -8,7 +8,7 @@ from dsh_egress.guard import model_requests
 from dsh_egress.guard.body import decoded_body, off_loop, replace_body
 from dsh_egress.guard.check import Check
 from dsh_egress.guard.judge import judge
-from dsh_egress.guard.state import state_of
+from dsh_egress.guard.state import FlowState, state_of
 from dsh_egress.http.messages import without
 from dsh_egress.model import limits
 from dsh_egress.model.act import Act, Deed
@@ -35,7 +35,7 @@ class Reads(Check):
             flow.request.stream, state.verdict_as_send = False, as_send
             return
         is_worth_recording_as_read = has_shape and (as_send.reason or is_small)
-        if is_worth_recording_as_read or (state.to_model and model_requests.may_be_json(state)):
+        if is_worth_recording_as_read or self._may_ask_for_fetch(state):
             flow.request.stream = False
 
     async def request(self, flow: http.HTTPFlow) -> None:
@@ -50,9 +50,14 @@ class Reads(Check):
                 state.request = replace(request, act=acts.read_of(state.url.host))
                 if awaited:  # what is charged must be what is sent
                     replace_body(flow, checked)
-        elif state.to_model and model_requests.may_be_json(state) and flow.request.data.content:
+        elif self._may_ask_for_fetch(state) and flow.request.data.content:
             body = await decoded_body(flow)
             if model_requests.is_json(state, body) and await off_loop(len(body), lambda: asks_for_fetch(body)):
                 state.request = replace(request, act=Act(Deed.PROVIDER_FETCH, size=len(body)))
         if awaited or state.request is not request:
             await self.guard.judge(state)
+
+    def _may_ask_for_fetch(self, state: FlowState) -> bool:
+        """Whatever its declared type, since some servers ignore that. No provider parses a body past our cap."""
+        is_open = not self.guard.config.snapshot.policy.limits_sends
+        return state.to_model and not is_open and (state.request.act.size or 0) <= limits.HELD_BODY_BYTES

@@ -62,6 +62,8 @@ class Watch:
         self._question, self._shown_at = question, time.monotonic()
         logins = f"with {', '.join(question['credentials'])}" if question["credentials"] else ""
         details = [question["detail"], logins, f"{question['command']} in {question['project']}", question["why"]]
+        if len(question["scopes"]) > 1:
+            details.append(f"r, p and a add the rule {question['rule']}")
         keys = [*(_LABELS[scope] for scope in question["scopes"]), "[n] no", "[N] no, with a note"]
         lines = [
             f"The agent wants to {question['action']}",

@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import replace
 
 from dsh_egress.config.live import LiveConfig
+from dsh_egress.config.snapshot import with_rules
 from dsh_egress.guard import judge
 from dsh_egress.guard.questions import Question, ends_its_act, identity_of, question_for
 from dsh_egress.guard.state import FlowState
@@ -87,7 +88,7 @@ class Approvals:
     def is_settled(self, question: Question) -> bool:
         if question.request is None:
             return False
-        verdict = judge.judge(self._config.snapshot, question.request)
+        verdict = judge.judge(with_rules(self._config.snapshot, question.allowed_once), question.request)
         if "inspect: false" in question.rule and not question.request.method:
             return verdict.opaque
         return verdict.wish is None or verdict.wish.rule != question.rule

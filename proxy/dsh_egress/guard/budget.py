@@ -7,6 +7,7 @@ information that they can carry, and whatever repeats is cheap.
 import itertools
 import zlib
 from ipaddress import ip_address, ip_network
+from typing import Any
 
 from mitmproxy import http
 
@@ -24,10 +25,14 @@ _REMEMBERED, _HEADS = 4096, 16
 _THIS_MACHINE = key_of("this machine")
 
 
+def _new_stream() -> Any:
+    return zlib.compressobj(level=3, wbits=-15, memLevel=5)  # small tables stay in the processor's cache
+
+
 class _Account:
     def __init__(self, key: int) -> None:
         self.key = key
-        self.stream = zlib.compressobj(wbits=-15)
+        self.stream = _new_stream()
         self.tokens: dict[int, bytes | None] = {}
         """By hash, the redirect targets and cookies that came in answers, each with what is charged in its place."""
         self.heads: dict[object, bytes] = {}
@@ -55,7 +60,8 @@ class Budget:
         """False if the budget does not stretch to this request."""
         account, data, url = self._account(state.client), request.data, state.url
         fields = data.headers.fields
-        if account.tokens and (token := account.tokens.get(hash(url))):
+        # `url` is decoded, so many targets that are not UTF-8 would be one.
+        if account.tokens and data.path.isascii() and (token := account.tokens.get(hash(url))):
             place = token
             fields = tuple(field for field in fields if field != (b"Host", url.host.text.encode()))
         else:
@@ -63,10 +69,11 @@ class Budget:
         if account.tokens and b"cookie" in state.headers:
             fields = tuple((name, _with_tokens(account, value)) for name, value in fields)
         usual = data.method, data.http_version, fields
-        head = account.heads.get(usual) or b"\n".join([data.method, data.http_version, *map(b":".join, fields), b""])
+        number = account.heads.get(usual)
+        head = number or b"\n".join([data.method, data.http_version, *map(b":".join, fields), b""])
         if not self._spend(account, state, b"%s%s\n%s" % (head, place, data.content or b"")):
             return False
-        if usual not in account.heads:
+        if not number:
             account.remember_head(usual)
         return True
 
@@ -95,7 +102,7 @@ class Budget:
         if self._ledger.spend(account.key, size, self._config.snapshot.policy.read_budget, self._config.clock()):
             state.charged += size
             return True
-        account.stream = zlib.compressobj(wbits=-15)  # or a second try would be a cheap repeat of what was refused
+        account.stream = _new_stream()  # or a second try would be a cheap repeat of what was refused
         return False
 
     def _account(self, client: Client) -> _Account:

@@ -8,7 +8,7 @@ import tempfile
 _SLOTS = 16_384
 _PERIOD_SECONDS = 300
 _PERIODS = 13  # the current one and a whole hour before it
-_KEY, _LAST_PERIOD, _FIRST_SUM = range(3)
+_KEY, _LAST_PERIOD, _TOTAL, _FIRST_SUM = range(4)
 _CELLS = _FIRST_SUM + _PERIODS
 
 
@@ -34,18 +34,21 @@ class Ledger:
 
     def spent(self, key: int, now: float) -> int:
         at = self._find(key, int(now // _PERIOD_SECONDS))
-        return 0 if at is None else sum(self._cells[at + _FIRST_SUM : at + _CELLS])
+        return 0 if at is None else self._cells[at + _TOTAL]
 
     def _spend(self, key: int, size: int, limit: int, now: float) -> bool:
         cells, at = self._cells, self._find(key, int(now // _PERIOD_SECONDS))
-        if at is None or sum(cells[at + _FIRST_SUM : at + _CELLS]) + size > limit:
+        if at is None or cells[at + _TOTAL] + size > limit:
             return False
+        cells[at + _TOTAL] += size
         cells[at + _FIRST_SUM + cells[at + _LAST_PERIOD] % _PERIODS] += size
         return True
 
     def _find(self, key: int, period: int) -> int | None:
         """The key's slot, brought up to this period. None if the ledger is full."""
-        cells, free = self._cells, None
+        cells, free, at = self._cells, None, key % _SLOTS * _CELLS
+        if cells[at + _KEY] == key and cells[at + _LAST_PERIOD] == period:
+            return at
         for step in range(_SLOTS):
             at = (key + step) % _SLOTS * _CELLS
             if cells[at + _KEY] == key:
@@ -62,5 +65,5 @@ class Ledger:
         if (last := cells[at + _LAST_PERIOD]) < period:
             for passed in range(max(last, period - _PERIODS) + 1, period + 1):
                 cells[at + _FIRST_SUM + passed % _PERIODS] = 0
-            cells[at + _LAST_PERIOD] = period
+            cells[at + _LAST_PERIOD], cells[at + _TOTAL] = period, sum(cells[at + _FIRST_SUM : at + _CELLS])
         return at

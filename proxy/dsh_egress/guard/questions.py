@@ -4,6 +4,7 @@ import asyncio
 import time
 from dataclasses import dataclass, field
 from secrets import token_hex
+from urllib.parse import unquote
 
 from dsh_egress.config.snapshot import Snapshot
 from dsh_egress.guard.state import FlowState
@@ -12,10 +13,12 @@ from dsh_egress.messages import plain_ascii
 from dsh_egress.model.act import Deed
 from dsh_egress.model.request import Request
 from dsh_egress.model.verdict import Verdict, Wish
+from dsh_egress.policy.paths import is_plain
 from dsh_egress.secrets.placeholders import placeholders_in
 
 SCOPES = ("once", "run", "project", "always")
-_SHOWN_PATH = 200
+_SHOWN_TARGET = 200
+_USUAL_HEADER_BYTES = 1000
 
 
 @dataclass(eq=False)
@@ -33,6 +36,8 @@ class Question:
     """None if it is about a change to DSH's files."""
     identity: object = None
     """What a request must equal to be the one that was shown."""
+    allowed_once: tuple[str, ...] = ()
+    """What the user has allowed that request already."""
     id: str = field(default_factory=lambda: token_hex(3))
     asked_at: float = field(default_factory=time.time)
     waiters: list[asyncio.Future[None]] = field(default_factory=list)
@@ -60,12 +65,11 @@ def lasting_action(question: Question) -> str:
 
 
 def ends_its_act(request: Request) -> bool:
-    if not request.act.paths:
+    if not (request.act.paths and is_plain(request.path)):
         return True
+    path = unquote(request.path).lower().rstrip("/")
     is_probe = request.act.size == len(b"0000")  # git sends that before a large push
-    return (request.path.endswith("/git-receive-pack") and not is_probe) or (
-        request.method == "PUT" and "/manifests/" in request.path
-    )
+    return (path.endswith("/git-receive-pack") and not is_probe) or (request.method == "PUT" and "/manifests/" in path)
 
 
 def question_for(state: FlowState, verdict: Verdict, wish: Wish, snapshot: Snapshot) -> Question:
@@ -77,11 +81,18 @@ def question_for(state: FlowState, verdict: Verdict, wish: Wish, snapshot: Snaps
     why = f"No rule allows it. The policy says {verdict.rule}." if wish.action in verdict.why else verdict.why
     if "xn--" in request.host.text:
         why += " This name is not in the Latin alphabet alone, and may imitate another."
-    detail = (
-        f"{' or '.join(request.methods)} {state.url.origin_text}{request.path[:_SHOWN_PATH]}" if request.method else ""
-    )
     size = size_text(request.act.size) if request.act.size else ""
-    identity = identity_of(state, wish)
-    return Question(
-        request.host.text, wish.action, why, wish.rule, detail, size, credentials, SCOPES, request, identity
-    )
+    question = Question(request.host.text, wish.action, why, wish.rule, _detail(state), size, credentials)
+    question.request, question.identity, question.allowed_once = request, identity_of(state, wish), state.allowed_once
+    return question
+
+
+def _detail(state: FlowState) -> str:
+    """Whatever is too long to show is counted, since it would be sent."""
+    if not state.request.method:
+        return ""
+    target, headers = state.url.target, sum(len(name) + len(value) for name, value in state.headers.items())
+    text = f"{' or '.join(state.request.methods)} {state.url.origin_text}{target[:_SHOWN_TARGET]}"
+    if len(target) > _SHOWN_TARGET:
+        text += f"... and {len(target) - _SHOWN_TARGET:,} more characters"
+    return f"{text}, with {size_text(headers)} of headers" if headers > _USUAL_HEADER_BYTES else text

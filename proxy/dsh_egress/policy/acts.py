@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import replace
-from urllib.parse import parse_qsl, unquote
+from urllib.parse import parse_qsl
 
 from dsh_egress.model.act import READ, Act, Deed
 from dsh_egress.model.decision import Grant
@@ -20,6 +20,7 @@ READ_METHODS = frozenset({"GET", "HEAD", "OPTIONS"})
 
 _OVERRIDE_NAMES = (b"x-http-method-override", b"x-http-method", b"x-method-override")
 _OVERRIDE = re.compile(b"|".join(name.replace(b"-", b"[-_.]") for name in _OVERRIDE_NAMES))  # CGI reads _ as -
+_PUSH_METHODS = ("GET", "HEAD", "PATCH", "POST", "PUT")
 _ENCODED_NAME = Act(Deed.ENCODED_NAME)
 
 _GIT = re.compile(r"(/.*?)/(?:info/refs|git-receive-pack|info/lfs/.*)")
@@ -57,14 +58,15 @@ def read_of(host: Host) -> Act:
 
 
 def of_send(method: str, path: str, size: int | None) -> Act:
-    if (git := _GIT.fullmatch(path)) and (repository := paths.as_pattern(git[1])):
+    may_push = method in _PUSH_METHODS
+    if may_push and (git := _GIT.fullmatch(path)) and (repository := paths.as_pattern(git[1])):
         name = repository.removesuffix(".git")
         # Without .git, all that lies under the name could be other repositories, or the site's own pages.
         within = ("/**",) if name != repository else ("/info/refs", "/git-receive-pack", ".git/info/lfs/**")
         patterns = tuple(repository + end for end in within)
         if paths.surely_within(path, patterns):
             return Act(Deed.PUSH, git[1].removesuffix(".git"), patterns, size)
-    if (image := _IMAGE.fullmatch(path)) and (name := paths.as_pattern(image[1])):
+    if may_push and (image := _IMAGE.fullmatch(path)) and (name := paths.as_pattern(image[1])):
         return Act(Deed.PUSH_IMAGE, image[1], (f"/v2{name}/blobs/**", f"/v2{name}/manifests/*"), size)
     named = (deed for deed, pattern in _BY_PATH if method in ("POST", "PUT") and pattern.fullmatch(path))
     return Act(next(named, Deed.CHANGE if size == 0 else Deed.UPLOAD), size=size)
@@ -72,8 +74,9 @@ def of_send(method: str, path: str, size: int | None) -> Act:
 
 def grant_for(request: Request) -> Grant:
     """The narrowest that covers this act. A path that no pattern can stand for leaves only the method."""
-    if request.act.paths and paths.surely_within(request.path, request.act.paths):
-        return Grant(paths=request.act.paths)
+    if request.act.paths and not request.act.other_methods and paths.surely_within(request.path, request.act.paths):
+        is_image = request.act.deed is Deed.PUSH_IMAGE  # the same paths take a DELETE
+        return Grant(methods=_PUSH_METHODS if is_image else (), paths=request.act.paths)
     return Grant(methods=request.methods, paths=paths.patterns_for(request.path))
 
 
@@ -81,15 +84,14 @@ def _query_sends(path: str, query: str) -> bool:
     """A push is refused at its first request, where git shows the reason."""
     if path.endswith("/info/refs"):
         return "git-receive-pack" in query
-    return "graphql" in path and "mutation" in unquote(query)
+    is_graphql = path.rstrip("/").endswith("/graphql")
+    return is_graphql and any(name == "query" and "mutation" in value for name, value in parse_qsl(query))
 
 
 def _other_methods(method: str, query: str, headers: Headers) -> tuple[str, ...]:
-    named = [
-        value.decode(errors="replace")
-        for name, value in headers.items()
-        if b"method" in name and _OVERRIDE.fullmatch(name)
-    ]
+    named = []
+    if b"method" in b" ".join(headers):
+        named = [value.decode(errors="replace") for name, value in headers.items() if _OVERRIDE.fullmatch(name)]
     if "method" in query or "%" in query:
         named += [value for name, value in parse_qsl(query.replace(";", "&")) if name in ("_method", ".method")]
     if not named and method.isupper():

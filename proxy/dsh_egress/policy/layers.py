@@ -100,7 +100,8 @@ class Policy:
         self.strips_body = tight["privacy.body_extensions"]
         self.tripwire = tight["secrets.tripwire"]
         self.base_unlisted = documents[0].unlisted or shipped("default").document.unlisted
-        self.checks_logins = any(self.unlisted_in(layer) != "allow" for layer in self.layers)
+        self._has_model_rules = any(rule.model for rule in self.base.allow_rules)
+        self.limits_sends = any(self.unlisted_in(layer) != "allow" for layer in self.layers)
         self.budget_file = min(self._files_with("read_budget"), key=lambda file: file.document.read_budget or 0)
         self.read_budget = int(self.budget_file.document.read_budget or 0)
         self.unlisted_file = max(self._files_with("unlisted"), key=lambda file: _strictness(file.document))
@@ -140,7 +141,9 @@ class Policy:
         return frozenset(name for named in self.base.naming(host, port) for name in named.rule.secrets)
 
     def is_model_api(self, host: Host, port: int, machine: Machine) -> bool:
-        return (host.key, port) in machine.model_apis or any(x.rule.model for x in self.base.naming(host, port))
+        if (host.key, port) in machine.model_apis:
+            return True
+        return self._has_model_rules and any(named.rule.model for named in self.base.naming(host, port))
 
     def _files_with(self, key: str) -> list[PolicyFile]:
         """Those that set this key, with the default in place of a base that does not."""

@@ -4,29 +4,36 @@ import json
 import re
 from typing import Any
 
+from dsh_egress.model import dsh
+
 # Inside a string a quote is escaped, so these are seldom in a body that has no such member.
-_HINTS = (b'_url"', b'"url"', b'"web_fetch_', b'"mcp_servers"', b'"url_context"', b'"urlContext"')
+_HINTS = (b'_url"', b'"url"', b'_uri"', b'Uri"', b'"web_fetch_', b'"mcp_servers"', b'"url_context"', b'"urlContext"')
 _ESCAPED_LETTER = re.compile(rb"\\u00[5-7]")
-_URL_MEMBERS = ("image_url", "file_url", "video_url", "audio_url", "server_url")
+_URL_MEMBERS = ("image_url", "file_url", "video_url", "audio_url", "server_url", "file_uri", "fileUri")
+_NOT_FETCHED = ("data:", f"https://{dsh.PROVIDER_HOSTS['google']}/")  # the second names a file that was uploaded
 _FETCHING_MEMBERS = ("mcp_servers", "url_context", "urlContext")
 _THE_AGENTS_OWN = ("input_schema", "parameters", "schema")
 
 
 def asks_for_fetch(body: bytes) -> bool:
-    if not (any(hint in body for hint in _HINTS) or _ESCAPED_LETTER.search(body)):
+    is_utf16 = b"\0" in body[:4]
+    if not (is_utf16 or any(hint in body for hint in _HINTS) or _ESCAPED_LETTER.search(body)):
         return False
     try:
-        waiting: list[Any] = [json.loads(body)]
+        document = json.loads(body)
     except (ValueError, RecursionError):
         return True
+    waiting: list[Any] = [document]
     while waiting:
         value = waiting.pop()
         if isinstance(value, list):
             waiting += value
-        elif isinstance(value, dict) and value.get("type") != "tool_use":  # that is the record of a local tool's call
+        elif isinstance(value, dict):
             if _fetches(value):
                 return True
-            waiting += [item for name, item in value.items() if name not in _THE_AGENTS_OWN]
+            is_local_call = value.get("type") == "tool_use" and value is not document
+            skipped = (*_THE_AGENTS_OWN, "input") if is_local_call else _THE_AGENTS_OWN
+            waiting += [item for name, item in value.items() if name not in skipped]
     return False
 
 
@@ -36,4 +43,4 @@ def _fetches(block: dict[str, Any]) -> bool:
         return True
     places = [block.get(name) for name in _URL_MEMBERS] + ([block] if kind == "url" else [])
     urls = [place.get("url") if isinstance(place, dict) else place for place in places]
-    return any(isinstance(url, str) and not url.startswith("data:") for url in urls)
+    return any(isinstance(url, str) and not url.startswith(_NOT_FETCHED) for url in urls)

@@ -82,6 +82,7 @@ class _GraphQl(_Strict):
     query: str
     variables: dict[str, Any] | None = None
     operationName: str | None = None
+    extensions: dict[Literal["clientLibrary"], dict[_Name, _Name]] | None = None  # others can name a stored mutation
 
 
 class _PathsInfo(_Strict):

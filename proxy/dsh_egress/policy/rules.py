@@ -36,7 +36,8 @@ def apply(
         if _covers(one.rule, request) and _permits(one.rule, request):
             return Allow(one.citation, layer.role)
     limiting = [one for one in named if one.rule.access != "send"]
-    if all(one.rule.access == "read" for one in limiting) and (answer := _for_dsh(policy, unlisted, request, machine)):
+    limits_sends_only = not limiting or all(one.rule.access == "read" for one in limiting)
+    if limits_sends_only and (answer := _for_dsh(policy, unlisted, request, machine)):
         return answer
     for one in limiting:
         if _covers(one.rule, request):
@@ -85,6 +86,8 @@ def _for_dsh(policy: Policy, unlisted: str, request: Request, machine: Machine) 
         return None
     if policy.is_model_api(host, port, machine):
         return _MODEL_API
+    if request.act.is_read:  # the others can be read like any host
+        return None
     is_dshs_collector = host.text in dsh.COLLECTOR_NAMES or (machine.collector and machine.collector.host == host)
     if (is_dshs_collector and not policy.blocks_telemetry) or host in policy.collectors:
         return _COLLECTOR
@@ -92,7 +95,7 @@ def _for_dsh(policy: Policy, unlisted: str, request: Request, machine: Machine) 
 
 
 def _refuses_foreign_login(policy: Policy, named: list[Named], request: Request, machine: Machine) -> bool:
-    if not policy.checks_logins or any(one.rule.any_login and _covers(one.rule, request) for one in named):
+    if not policy.limits_sends or any(one.rule.any_login and _covers(one.rule, request) for one in named):
         return False
     return not request.act.is_read or policy.is_model_api(request.host, request.port, machine)
 

@@ -38,7 +38,8 @@ class Asking:
         """With no listener nothing is ever asked."""
         if listener:
             self._control = Control(self._proxy, self._answers, self._about, publish)
-            await asyncio.start_unix_server(self._control.serve, sock=listener, cleanup_socket=False)
+            # uvloop closes a Unix server that nothing refers to.
+            self._server = await asyncio.start_unix_server(self._control.serve, sock=listener, cleanup_socket=False)
             self._proxy.guard.approvals.can_ask = self._can_ask
             self._proxy.guard.approvals.on_question.append(self._on_question)
 

@@ -77,7 +77,9 @@ class Desktop:
 
     async def _notify(self, question: Question) -> int:
         logins = f"With {', '.join(question.credentials)}" if question.credentials else ""
-        lines = [plain_ascii(line) for line in (question.detail, logins, f"In {self._project}", question.why) if line]
+        rule = f"For the project, that is the rule {question.rule}" if "project" in question.scopes else ""
+        texts = (question.detail, logins, f"In {self._project}", question.why, rule)
+        lines = [plain_ascii(text) for text in texts if text]
         body = html.escape("\n".join(lines)) if "body-markup" in self._capabilities else "\n".join(lines)
         actions = [question.scopes[0], "Allow", "no", "Deny"]
         if "project" in question.scopes:

@@ -97,11 +97,12 @@ def _serve(startup: Startup, ca: bytes, services: Services, lifeline: int) -> No
     proxy.on_policy.append(lambda: services.npm_roots.follow(proxy.config.snapshot.policy))
     proxy.on_tick.append(keep_files)
     agent = SshAgent(services.ssh) if services.ssh else None
+    servers = []  # uvloop closes a Unix server that nothing refers to
 
     async def start() -> None:
         stop_with_parent(lifeline)
         if agent and services.ssh:
-            await asyncio.start_unix_server(agent.serve, sock=services.ssh.listener)
+            servers.append(await asyncio.start_unix_server(agent.serve, sock=services.ssh.listener))
         publish = None
         if listeners:
             from dsh_egress.sandbox.linux.serving import ListenerService

@@ -2,6 +2,7 @@
 
 import configparser
 import glob
+import io
 import os
 import stat
 from collections import deque
@@ -64,7 +65,7 @@ def read_file(path: Path, reader: Reader, context: Context, store: str) -> Crede
     if data is None:
         problem = f"{found.source} is over {limits.CREDENTIAL_FILE_BYTES >> 20} MiB, so it is not read"
         return CredentialFile(found, real, Treatment.HIDDEN, problem=problem)
-    text = data.decode("utf-8-sig", "replace").replace("\r\n", "\n")
+    text = io.TextIOWrapper(io.BytesIO(data), "utf-8-sig", "replace").read()  # with any kind of line end
     try:
         copy = reader(text, found) if text.strip() else text
     except (*_UNREADABLE, OSError):
