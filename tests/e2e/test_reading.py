@@ -153,6 +153,6 @@ def test_chromium_loads_a_page(reader, origin, needs):
     origin.routes |= {"/": static(page, "text/html"), "/a.js": static("document.title = 'loaded'", "text/javascript")}
     code = """from playwright.sync_api import sync_playwright
 with sync_playwright() as p:
-    page = p.chromium.launch(executable_path='/usr/bin/chromium', args=['--ignore-certificate-errors']).new_page()
+    page = p.chromium.launch(executable_path='/usr/bin/chromium').new_page()
     page.goto('https://good.test/'); print(page.title())"""
     assert reader.ok(f'python -c "{code}"') == "loaded\n"

@@ -17,3 +17,10 @@ from dsh_egress.sandbox.recognise import with_web_port
 )
 def test_web_port(command, port):
     assert with_web_port(command.split()) == (command.split(), port)
+
+
+@pytest.mark.parametrize(
+    "command", ["npx -p @deepseek-ai/dsh dsh web", "npm exec @deepseek-ai/dsh -- web", "pnpm -C /src/dsh exec dsh web"]
+)
+def test_dsh_web_is_known_behind_a_launchers_own_options(command):
+    assert with_web_port(command.split()) == (command.split(), 3080)

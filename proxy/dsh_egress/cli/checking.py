@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import time
 from argparse import Namespace
 from ipaddress import ip_address
@@ -34,7 +35,7 @@ def check(arguments: Namespace, settings: Settings) -> int:
     snapshot = Snapshot(policy, describe_machine(policy, settings, read_setup(os.environ, accepted), time.time(), own))
     if blind := is_inside_run() and not assumed:
         say("names cannot be resolved inside `run`, so each counts as public")
-    urls, sample = arguments.urls, _sample(arguments)
+    urls, sample = list(map(_with_scheme, arguments.urls)), _sample(arguments)
     if assumed or blind:
         explanations = explain_urls(snapshot, urls, sample, Assumed(assumed))
     else:
@@ -45,6 +46,11 @@ def check(arguments: Namespace, settings: Settings) -> int:
     if notice := other_policy_notice(settings, allowed.__contains__):
         say(notice)
     return 0 if all(explanation.verdict.allowed for explanation in explanations) else 1
+
+
+def _with_scheme(text: str) -> str:
+    """A bare host, with or without a port and a path, means https."""
+    return f"https://{text}" if re.match(r"([\w.-]+|\[[\w:.]+\])(:\d+)?(/|$)", text) else text
 
 
 def _sample(arguments: Namespace) -> Sample:
@@ -104,7 +110,7 @@ def doctor(arguments: Namespace, settings: Settings) -> int:
     from dsh_egress.tools.doctor import Grade, examine
 
     try:
-        urls = [parse_url(url if "://" in url else f"https://{url}") for url in arguments.urls]
+        urls = [parse_url(_with_scheme(url)) for url in arguments.urls]
     except Malformed as error:
         raise UserError(str(error)) from None
     healthy = True

@@ -26,11 +26,14 @@ def read_setup(environ: Mapping[str, str], accepted: Accepted | None = None) -> 
     with contextlib.suppress(OSError, yaml.YAMLError):
         if (home / "settings.yaml").is_file():
             settings = yaml.load((home / "settings.yaml").read_bytes(), yaml.CSafeLoader)
-    providers = _providers(settings)
+    entries = _plugin_entries(home)
+    patched = [{entry["id"]: entry.get("config")} for entry in entries if isinstance(entry.get("id"), str)]
+    providers = {url: key for sections in (*patched, settings) for url, key in _providers(sections).items()}
     for name in ("DEEPSEEK_BASE_URL", "DEEPSEEK_SEARCH_BASE_URL"):
         if name not in environ and (url := _url(variables.get(name))):
             providers[url] = dsh.KEY_VARIABLE
-    servers = _mcp_servers(home)
+    urls = [_url(entry.get("url")) for entry in entries if entry.get("transport") == "streamable-http"]
+    servers = [url for url in urls if url]
     if accepted:
         models = {f"{url.origin_text} with {key or 'no key'}": url for url, key in providers.items()}
         tools = {f"the MCP server {url.origin_text}{url.path}": url for url in servers}
@@ -62,7 +65,8 @@ def _plugin_files(home: Path) -> list[Path]:
     return [home / "cordis.patch.yml", *sorted(home.glob("profiles/*/cordis*.yml"))]
 
 
-def _mcp_servers(home: Path) -> list[Url]:
+def _plugin_entries(home: Path) -> list[dict[str, Any]]:
+    """Every mapping in the files that configure DSH's plugins, at any depth."""
     waiting: list[Any] = []
     for path in filter(os.path.isfile, _plugin_files(home)):
         with contextlib.suppress(OSError, yaml.YAMLError, RecursionError):
@@ -72,14 +76,15 @@ def _mcp_servers(home: Path) -> list[Url]:
         if isinstance(value, dict | list) and id(value) not in seen:
             seen.add(id(value))
             waiting.extend(value.values() if isinstance(value, dict) else value)
-            if isinstance(value, dict) and value.get("transport") == "streamable-http":
-                found.append(_url(value.get("url")))
-    return [url for url in found if url]
+            if isinstance(value, dict):
+                found.append(value)
+    return found
 
 
 def _providers(settings: Any) -> dict[Url, str]:
     profiles = _section(_section(settings, "llm-pi-ai"), "providers")
-    profiles |= {"": {"apiKeyEnv": dsh.KEY_VARIABLE} | _section(settings, "llm-deepseek")}
+    for own in ("llm-deepseek", "web-search-deepseek"):
+        profiles[own] = {"apiKeyEnv": dsh.KEY_VARIABLE} | _section(settings, own)
     found = {}
     for name in profiles:
         profile = _section(profiles, name)

@@ -11,10 +11,12 @@ from dsh_egress.config.clients import LOGIN_RULE
 from dsh_egress.guard.state import state_of
 from dsh_egress.guard.wording import unreadable
 from dsh_egress.http.stream import HeadTooLarge
+from dsh_egress.messages import plain_ascii
 from dsh_egress.model import limits
 from dsh_egress.model.host import Malformed
 from dsh_egress.model.verdict import BUILT_IN, FAILURES, RULE_REASONS, Reason, Refused, Verdict, refusal
 
+_LONGEST_PHRASE = 900
 _NOT_A_WAY_ROUND = "This is policy, not a network fault: do not work around it."
 
 
@@ -26,9 +28,12 @@ def refuse(flow: http.HTTPFlow, verdict: Verdict) -> None:
         flow.websocket.messages[-1].drop()
     elif state.status is None:
         flow.response = http_refusal(verdict)
-        if state.headers.get(b"user-agent", b"").startswith(b"git/"):  # it shows no other kind of body
+        agent, message = state.headers.get(b"user-agent", b""), f"{message_of(verdict)} ({verdict.reason})"
+        if agent.startswith(b"git/"):  # it shows no other kind of body
             flow.response.headers["Content-Type"] = "text/plain; charset=utf-8"
-            flow.response.text = f"{message_of(verdict)} ({verdict.reason})\n"
+            flow.response.text = f"{message}\n"
+        elif agent.startswith((b"npm/", b"yarn/")):  # these print `error` as it is
+            flow.response.text = json.dumps({"error": message})
 
 
 def verdict_for(error: Exception) -> Verdict:
@@ -76,7 +81,10 @@ def http_refusal(verdict: Verdict) -> http.Response:
         status = 504 if verdict.timed_out else 502
     elif verdict.rule == LOGIN_RULE:
         status, headers["Proxy-Authenticate"] = 407, 'Basic realm="dsh-egress"'
-    return http.Response.make(status, json.dumps({"error": error}).encode() + b"\n", headers)
+    response = http.Response.make(status, json.dumps({"error": error}).encode() + b"\n", headers)
+    if len(phrase := plain_ascii(message_of(verdict))) <= _LONGEST_PHRASE:  # many tools print only the status line
+        response.reason = phrase
+    return response
 
 
 def ssh_refusal(verdict: Verdict) -> bytes:

@@ -1,6 +1,5 @@
 """Lets one of mitmproxy's layers, which cannot await, wait for a coroutine."""
 
-import asyncio
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
@@ -15,19 +14,22 @@ class EgressWaitHook(commands.StartHook):
     """It travels as a hook does, but no addon sees it."""
 
     work: Work[Any]
-    outcome: asyncio.Future[Any] | None = None
+    result: Any = None
+    error: Exception | None = None
 
     async def run(self, handler: server.ConnectionHandler) -> None:
         with handler.timeout_watchdog.disarm():
-            self.outcome = asyncio.ensure_future(self.work(handler))
-            await asyncio.wait([self.outcome])
+            try:
+                self.result = await self.work(handler)
+            except Exception as error:
+                self.error = error
         await handler.server_event(events.HookCompleted(self))
 
 
 def wait_for[Result](work: Work[Result]) -> layer.CommandGenerator[Result]:
     hook = EgressWaitHook(work)
     yield hook
-    if hook.outcome is None or hook.outcome.cancelled():
-        raise ConnectionAbortedError
-    result: Result = hook.outcome.result()
+    if hook.error:
+        raise hook.error
+    result: Result = hook.result
     return result

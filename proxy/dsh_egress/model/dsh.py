@@ -39,6 +39,8 @@ PROVIDER_HOSTS = {
     "nvidia": "integrate.api.nvidia.com",
     "openai": "api.openai.com",
     "openai-codex": "chatgpt.com",
+    "opencode": "opencode.ai",
+    "opencode-go": "opencode.ai",
     "openrouter": "openrouter.ai",
     "qwen-token-plan": "token-plan.ap-southeast-1.maas.aliyuncs.com",
     "qwen-token-plan-cn": "token-plan.cn-beijing.maas.aliyuncs.com",

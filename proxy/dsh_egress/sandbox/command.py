@@ -108,6 +108,8 @@ class Command:
                 os.execve("/bin/sh", ["sh", "-c", 'exec "$@"', "sh", *argv], self._environ)
             missing = isinstance(error, FileNotFoundError)
             say(f"{argv[0]}: {'command not found' if missing else error.strerror}")
+            if missing and argv[0] == "dsh":
+                say("to install DSH: npm install --global @deepseek-ai/dsh")
             os._exit(127 if missing else 126)
 
 

@@ -1,8 +1,10 @@
 """The variables that point programs at the proxy."""
 
 import os
+import re
 import shlex
-from collections.abc import Mapping
+import socket
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from dsh_egress.config.settings import OUR_PROXY_VARIABLE
@@ -15,10 +17,12 @@ from dsh_egress.sandbox import npm_roots, trust
 
 BASH_STARTUP = "bash-env"
 _SHORTEST_COPY = 12  # a dummy key such as "x" is in every variable
-LOOPBACK_ONLY = "localhost,127.0.0.1,::1"
+# pnpm opens a connection for each request to a proxy, but keeps direct ones, which lead to us too. It knows no "*".
+DIRECT_FOR_PNPM = ",com,org,net,io,dev,cn,internal,test"
+_DESKTOP = ("DISPLAY", "WAYLAND_DISPLAY", "DBUS_SESSION_BUS_ADDRESS", "SESSION_MANAGER")
 # curl reads only the lower-case http_proxy. The npm names outrank a company proxy in .npmrc.
 _PROXY = ("HTTPS_PROXY", "https_proxy", "HTTP_PROXY", "http_proxy", "ALL_PROXY", "all_proxy")
-NPM_PROXY = ("npm_config_proxy", "npm_config_https_proxy")
+_NPM_PROXY = ("npm_config_proxy", "npm_config_https_proxy")
 _NO_PROXY = ("NO_PROXY", "no_proxy", "npm_config_noproxy")
 _CA = (
     "SSL_CERT_FILE",
@@ -41,12 +45,27 @@ _CA = (
 def pointing_at(
     authority: str, trust_dir: Path, no_proxy: str, policy: Policy, collector: Url | None
 ) -> dict[str, str]:
-    variables = dict.fromkeys((*_PROXY, *NPM_PROXY, OUR_PROXY_VARIABLE), f"http://{authority}")
+    variables = dict.fromkeys((*_PROXY, *_NPM_PROXY, OUR_PROXY_VARIABLE), f"http://{authority}")
     variables |= dict.fromkeys(_NO_PROXY, no_proxy) | dict.fromkeys(_CA, str(trust_dir / BUNDLE_FILE))
     variables["NODE_USE_ENV_PROXY"] = "1"
     if policy.blocks_telemetry and not (collector and collector.host in policy.collectors):
         variables["DSH_TELEMETRY_DISABLED"] = "1"
     return variables
+
+
+def local_names() -> str:
+    """Those that lead to the command's own servers."""
+    return f"localhost,.localhost,127.0.0.1,0.0.0.0,::1,[::1],{socket.gethostname()}"
+
+
+def unreachable(inherited: Mapping[str, str], shared: Sequence[Path]) -> list[str]:
+    """Variables that name a socket which is closed inside. DSH, for one, would try a dialog on that display."""
+
+    def is_shared(value: str) -> bool:
+        display = re.fullmatch(r":(\d+)(\.\d+)?", value)
+        return any(path.name in (f"X{display[1]}" if display else value) for path in shared)
+
+    return [name for name in (*_DESKTOP, "SSH_AUTH_SOCK") if not is_shared(inherited.get(name, ""))]
 
 
 def inherited_roots(inherited: Mapping[str, str]) -> bytes:

@@ -12,13 +12,17 @@ from dsh_egress.model import dsh
 
 _LAUNCHERS = {"npx", "npm", "pnpm", "pnpx", "yarn", "bun", "bunx", "node", "env"}
 _DSH = re.compile(r"@deepseek-ai/dsh\b(?!-)|(?:^|[/_-])dsh(?:[.@][^/]*)?$")
+_TAKE_A_VALUE = {"-p", "--package", "-C", "--dir", "--prefix", "--cwd"}
 _VERSION_SECONDS = 60
 
 
 def dsh_prefix(argv: Sequence[str]) -> list[str]:
     """The words that start DSH, or none if the command is something else."""
     words = argv if os.path.basename(argv[0]) in _LAUNCHERS else argv[:1]
-    return next((list(argv[: at + 1]) for at, word in enumerate(words) if _DSH.search(word) and "=" not in word), [])
+    for at, (before, word) in enumerate(pairwise(["", *words])):
+        if _DSH.search(word) and "=" not in word and before not in _TAKE_A_VALUE:
+            return list(argv[: at + 2 if list(argv[at + 1 : at + 2]) == ["--"] else at + 1])
+    return []
 
 
 def with_web_port(argv: Sequence[str]) -> tuple[list[str], int | None]:

@@ -1,13 +1,15 @@
 """`run`: a private proxy, and a command behind it."""
 
+import base64
 import contextlib
 import json
 import os
 import random
+import signal
 import socket
 import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Container, Mapping, Sequence
 from pathlib import Path
 
 from dsh_egress.config.settings import RUN_FLAGS, Settings, is_inside_run
@@ -26,6 +28,7 @@ from dsh_egress.sandbox.ssh_socket import SshSocket
 from dsh_egress.secrets.project import DotenvKeeper
 from dsh_egress.secrets.stores import AGENTS
 
+_APT_CONFIG = "apt.conf"
 UNCONFINED = (
     "--no-confine: only programs that honour proxy variables are controlled. DSH's telemetry exporter and "
     "code that the model writes do not. The command can also read your credential files, reach local services, "
@@ -78,12 +81,13 @@ class _Launch:
             "allow": self._settings.allow,
         }
         self._files[RUN_FLAGS] = json.dumps(flags).encode()  # for `check`
+        self._files[_APT_CONFIG] = b'APT::Sandbox::User "root";\n'  # there is no other user inside for it to become
         self._npm_roots = npm_roots.NpmRoots(self._settings.state_dir, self._files[BUNDLE_FILE])
         self.cleanup.callback(self._npm_roots.close)
         self._npm_roots.follow(self._policy)
 
     def in_namespaces(self) -> int | None:
-        from dsh_egress.sandbox.linux import filesystem, kernel, listeners, namespaces
+        from dsh_egress.sandbox.linux import filesystem, kernel, listeners, namespaces, nss
 
         self._argv, web_port = with_web_port(self._argv)
         ports = dict(self._settings.publish) | ({web_port: web_port} if web_port else {})
@@ -93,17 +97,19 @@ class _Launch:
         own_directories, read_only = self._protect()
         run_directory = RunDirectory(self._settings.state_dir)
         self.cleanup.callback(run_directory.remove)
+        if nss.is_installed():
+            self._trust_in_browsers(run_directory)
         ssh = SshSocket.if_needed(self._startup, run_directory)
         shared, own_sockets = self._settings.share_socket, {ssh.path.name: ssh.path} if ssh else {}
         view = namespaces.view_for(read_only, [run_directory.path.parent], shared, self._files, own_sockets)
-        variables = self._variables(port, filesystem.OWN, environment.LOOPBACK_ONLY)
+        variables = self._variables(port, filesystem.OWN, environment.local_names())
         if ssh:
             variables["SSH_AUTH_SOCK"] = str(filesystem.OWN / ssh.path.name)
-        # pnpm opens a connection for each request to a proxy, but keeps direct ones, which lead to us too.
-        variables |= dict.fromkeys(environment.NPM_PROXY, "false")
+        variables["npm_config_noproxy"] += environment.DIRECT_FOR_PNPM
         if os.geteuid() == 0:  # tar expects root to be able to give files away
             variables["TAR_OPTIONS"] = f"--no-same-owner {os.environ.get('TAR_OPTIONS', '')}"
-        command = self._command(variables)
+            variables.setdefault("APT_CONFIG", os.environ.get("APT_CONFIG", str(filesystem.OWN / _APT_CONFIG)))
+        command = self._command(variables, hidden=environment.unreachable(os.environ, shared))
         confinement = namespaces.Confinement(
             view, self._startup.inventory, own_directories, self._settings.state_dir.absolute(), run_directory, shared
         )
@@ -166,6 +172,19 @@ class _Launch:
         proxy = PrivateProxy(self._startup, self._ca, services, command.channel.close)
         return self._see_through(command, proxy, services, "requests through it fail from now on")
 
+    def _trust_in_browsers(self, run_directory: RunDirectory) -> None:
+        """The database is written while the command starts."""
+        from dsh_egress.sandbox.linux import nss
+
+        def write() -> None:
+            with contextlib.suppress(OSError):  # the run has ended, or a browser was quicker
+                nss.write_database(run_directory.path, base64.b64decode(self._ca.split(b"-----")[-3]))
+
+        with contextlib.suppress(OSError):
+            nss.users_directory().mkdir(0o700, exist_ok=True)  # only what exists can be mounted over
+            (run_directory.path / nss.DIRECTORY).mkdir(0o700)
+            self.cleanup.callback(_end, fork(write))
+
     def _protect(self) -> tuple[list[Path], list[Path]]:
         """Our own directories, and all that the command may not change."""
         directories = preflight.protected_directories(self._settings)
@@ -181,9 +200,12 @@ class _Launch:
             variables["BASH_ENV"] = str(trust_dir / environment.BASH_STARTUP)
         return variables | {npm_roots.VARIABLE: self._npm_roots.path}
 
-    def _command(self, variables: Mapping[str, str], wrapper: list[str] | None = None) -> Command:
-        environ = environment.for_command(as_given(os.environ), variables, self._startup)
-        return Command(self._argv, environ, preflight.version_lists(self._policy), wrapper or ())
+    def _command(
+        self, variables: Mapping[str, str], wrapper: Sequence[str] = (), hidden: Container[str] = ()
+    ) -> Command:
+        inherited = {name: value for name, value in as_given(os.environ).items() if name not in hidden}
+        environ = environment.for_command(inherited, variables, self._startup)
+        return Command(self._argv, environ, preflight.version_lists(self._policy), wrapper)
 
     def _see_through(self, command: Command, proxy: PrivateProxy, services: Services, loss: str) -> int | None:
         services.listener.close()
@@ -202,6 +224,13 @@ class _Launch:
         with contextlib.suppress(ConnectionError):
             command.release()
         return command.wait(on_child)
+
+
+def _end(pid: int) -> None:
+    with contextlib.suppress(OSError):
+        if not os.waitpid(pid, os.WNOHANG)[0]:
+            os.kill(pid, signal.SIGKILL)
+            os.waitpid(pid, 0)
 
 
 def _wait_for_namespaces(pid: int) -> None:

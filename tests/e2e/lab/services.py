@@ -60,7 +60,7 @@ def npm_package(name, host, code="module.exports = 'from npm'", version="1.0.0",
     """Path to body."""
     manifest = {"name": name, "version": version, **more}
     archive = tarball({"package/package.json": json.dumps(manifest), "package/index.js": code})
-    path = f"/{name}/-/{name.rpartition('/')[2]}-{version}.tgz"
+    path = f"/tarballs/{name}/-/{name.rpartition('/')[2]}-{version}.tgz"
     dist = {
         "tarball": f"https://{host}{path}",
         "integrity": "sha512-" + base64.b64encode(hashlib.sha512(archive).digest()).decode(),

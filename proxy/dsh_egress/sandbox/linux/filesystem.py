@@ -101,7 +101,7 @@ def _empty(view: View) -> None:
         if not os.path.lexists(path):
             path.symlink_to(target)
     for path, descriptor in sorted(kept.items()):
-        path.parent.mkdir(parents=True, exist_ok=True)
+        path.parent.mkdir(0o700, parents=True, exist_ok=True)  # gpg wants its socket's directory private
         if stat.S_ISDIR(os.fstat(descriptor).st_mode):
             path.mkdir(exist_ok=True)
         elif not path.exists():

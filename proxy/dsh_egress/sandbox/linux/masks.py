@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dsh_egress.messages import say
-from dsh_egress.sandbox.linux import inotify, kernel, other_paths
+from dsh_egress.sandbox.linux import inotify, kernel, nss, other_paths
 from dsh_egress.sandbox.mirror import Mirror
 from dsh_egress.secrets.findings import shown_path
 from dsh_egress.secrets.inventory import OTHER, CredentialFile, Inventory, Treatment
@@ -151,6 +151,8 @@ class Masks:
         note = _NOTE.format(store.name).encode()
         if real in self._sources and (real.is_dir() == self._sources[real].is_dir()):
             return self._sources[real] if real not in self._copies else self._write(real, note)
+        if real == nss.users_directory().resolve() and (self._work / nss.DIRECTORY).is_dir():
+            return self._work / nss.DIRECTORY
         if real.is_dir():
             source = self._state_dir / SUBSTITUTES / str(real).replace("/", "%")[-200:]
             source.mkdir(mode=0o700, parents=True, exist_ok=True)

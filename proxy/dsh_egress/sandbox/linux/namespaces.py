@@ -83,6 +83,8 @@ def view_for(
 ) -> filesystem.View:
     private = filesystem.private_directories(os.environ)
     for path in shared:
+        if path == Path():
+            raise UserError("--share-socket is empty. If that was $SSH_AUTH_SOCK, no ssh agent is running.")
         if not path.is_socket():
             raise UserError(f"--share-socket {path}: there is no socket at that path")
     real = [path.resolve() for path in shared]

@@ -4,6 +4,7 @@ The command lives *inside*. Its default route leads to the *gateway*, where ever
 a listener there gets whatever the command dials, and takes no port from the command's own servers.
 """
 
+import contextlib
 import os
 import socket
 import struct
@@ -45,6 +46,8 @@ def create() -> tuple[Namespace, Namespace]:
     os.unshare(os.CLONE_NEWNET)
     inside = Namespace()
     Path("/proc/sys/net/ipv4/ip_unprivileged_port_start").write_text("0")
+    with contextlib.suppress(OSError):  # an address that appears a second later looks like a change of network
+        Path("/proc/sys/net/ipv6/conf/default/disable_ipv6").write_text("1")
     name = _attribute(3, b"egress0\0")
     peer = _attribute(1, _link(_VETH) + name + _attribute(28, struct.pack("I", gateway.descriptor)))
     try:

@@ -1,7 +1,9 @@
 """The system files that read differently inside: name resolution, trusted roots and ssh's configuration."""
 
+import contextlib
 import glob
 import os
+import pwd
 import re
 import shutil
 import socket
@@ -13,6 +15,11 @@ from dsh_egress.sandbox import trust
 from dsh_egress.sandbox.linux.network import GATEWAY
 
 _SSH_CONFIG = Path("/etc/ssh/ssh_config")
+_JDKS_IN_HOME = (
+    *(".sdkman/candidates/java/*", ".jdks/*", ".gradle/jdks/*", ".asdf/installs/java/*"),
+    *(".local/share/mise/installs/java/*", ".conda/envs/*/lib/jvm"),
+    *(f"{root}/envs/*/lib/jvm" for root in ("anaconda3", "miniconda3", "miniforge3", "micromamba")),
+)
 
 
 def replacements(files: Mapping[str, bytes], environ: Mapping[str, str]) -> dict[Path, bytes]:
@@ -20,6 +27,7 @@ def replacements(files: Mapping[str, bytes], environ: Mapping[str, str]) -> dict
     wanted = dict.fromkeys(SYSTEM_BUNDLES, files[BUNDLE_FILE])
     wanted |= dict.fromkeys(_java_stores(environ), files[trust.JAVA_STORE])
     wanted[Path("/etc/hosts")] = _hosts()
+    wanted |= _with_this_user(Path("/etc/passwd"))
     if os.geteuid() != 0:  # root's files belong to nobody in here, which ssh rejects; a copy belongs to the user
         wanted |= dict(_ssh_configs(_SSH_CONFIG, set()))
     found = {path.resolve(): data for path, data in wanted.items() if os.path.isfile(path)}
@@ -35,13 +43,21 @@ def _hosts() -> bytes:
     )
 
 
+def _with_this_user(passwd: Path) -> dict[Path, bytes]:
+    """A user from SSSD or systemd-userdb is looked up through a socket, which is closed inside."""
+    with contextlib.suppress(KeyError, OSError):
+        user, known = pwd.getpwuid(os.geteuid()), passwd.read_bytes()
+        if not re.search(rb"(?m)^[^:]*:[^:]*:%d:" % user.pw_uid, known):
+            line = ":".join(map(str, (user.pw_name, "x", *user[2:])))
+            return {passwd: known.rstrip(b"\n") + os.fsencode(f"\n{line}\n")}
+    return {}
+
+
 def _java_stores(environ: Mapping[str, str]) -> Iterator[Path]:
     homes = [environ.get("JAVA_HOME", ""), *glob.glob("/usr/lib/jvm/*")]
-    homes += [
-        str(path)
-        for pattern in (".sdkman/candidates/java/*", ".jdks/*", ".gradle/jdks/*")
-        for path in Path.home().glob(pattern)
-    ]
+    homes += [str(path) for pattern in _JDKS_IN_HOME for path in Path.home().glob(pattern)]
+    if prefix := environ.get("CONDA_PREFIX"):
+        homes.append(f"{prefix}/lib/jvm")
     if java := shutil.which("java"):
         homes.append(str(Path(java).resolve().parent.parent))
     for home in filter(None, homes):
