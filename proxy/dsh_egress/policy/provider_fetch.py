@@ -1,14 +1,17 @@
 """Whether a model request would have the provider fetch a URL of the agent's choosing."""
 
 import json
-import re
 from typing import Any
+
+from ahocorasick_rs import BytesAhoCorasick, Implementation
 
 from dsh_egress.model import dsh
 
 # Inside a string a quote is escaped, so these are seldom in a body that has no such member.
 _HINTS = (b'_url"', b'"url"', b'_uri"', b'Uri"', b'"web_fetch_', b'"mcp_servers"', b'"url_context"', b'"urlContext"')
-_ESCAPED_LETTER = re.compile(rb"\\u00[5-7]")
+_ESCAPED_LETTERS = (rb"\u004", rb"\u005", rb"\u006", rb"\u007")
+_ANY_HINT = BytesAhoCorasick([*_HINTS, *_ESCAPED_LETTERS], implementation=Implementation.DFA)
+_BLOCK, _OVERLAP = 1 << 20, max(map(len, _HINTS))
 _URL_MEMBERS = ("image_url", "file_url", "video_url", "audio_url", "server_url", "file_uri", "fileUri")
 _NOT_FETCHED = ("data:", f"https://{dsh.PROVIDER_HOSTS['google']}/")  # the second names a file that was uploaded
 _FETCHING_MEMBERS = ("mcp_servers", "url_context", "urlContext")
@@ -17,7 +20,7 @@ _THE_AGENTS_OWN = ("input_schema", "parameters", "schema")
 
 def asks_for_fetch(body: bytes) -> bool:
     is_utf16 = b"\0" in body[:4]
-    if not (is_utf16 or any(hint in body for hint in _HINTS) or _ESCAPED_LETTER.search(body)):
+    if not (is_utf16 or _has_hint(body)):
         return False
     try:
         document = json.loads(body)
@@ -35,6 +38,12 @@ def asks_for_fetch(body: bytes) -> bool:
             skipped = (*_THE_AGENTS_OWN, "input") if is_local_call else _THE_AGENTS_OWN
             waiting += [item for name, item in value.items() if name not in skipped]
     return False
+
+
+def _has_hint(body: bytes) -> bool:
+    """A block at a time, since the search lists every match."""
+    blocks = (body[at : at + _BLOCK + _OVERLAP] for at in range(0, len(body), _BLOCK))
+    return any(map(_ANY_HINT.find_matches_as_indexes, blocks))
 
 
 def _fetches(block: dict[str, Any]) -> bool:

@@ -19,6 +19,8 @@ _BASE64_RUN = re.compile(rb"[A-Za-z0-9+/]{32,}")
 _HEX_RUN = re.compile(rb"[0-9A-Fa-f]{48,}")
 _STANDARD_ALPHABET = bytes.maketrans(b"-_", b"+/")
 _TOKEN_BYTES = b"ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/_-"
+_TEXT_OR_NOT = bytes(byte in PAD + b"\t\r\n" or 0x20 <= byte < 0x7F for byte in range(256))
+_SHORTEST_TOKEN = bytes([True]) * 20
 _PREFIXES = list(BY_PREFIX)
 # An encoded prefix of under four characters would match all the time, so the shortest are found only as they are.
 _SHORTEST_SPELLING = 4
@@ -37,6 +39,8 @@ def _automaton() -> BytesAhoCorasick:
 
 def tokens_in(text: bytes, layers: int = _LAYERS) -> Iterator[tuple[Shape, bytes]]:
     """`text` has its escapes undone."""
+    if _SHORTEST_TOKEN not in text.translate(_TEXT_OR_NOT):  # as in most compressed data
+        return
     joined = text.replace(b"\\n", b"").replace(b"\\r", b"").translate(None, PAD + b"\r\n\\")
     matches = _automaton().find_matches_as_indexes(joined, overlapping=True)
     if not matches:
