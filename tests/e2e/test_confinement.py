@@ -231,7 +231,10 @@ def test_apparmor_is_named_where_it_is_the_cause(root):
 
 def test_variables_are_set_and_an_inherited_no_proxy_is_replaced(user):
     inherited = {"no_proxy": ".deepseek.com", "No_Proxy": "*", "KEPT": "1"}
-    for flags, no_proxy in (((), "localhost,127.0.0.1,::1"), (("--no-confine",), "")):
+    for flags, no_proxy in (
+        ((), f"localhost,.localhost,127.0.0.1,0.0.0.0,::1,{socket.gethostname()}"),
+        (("--no-confine",), ""),
+    ):
         env = dict(line.split("=", 1) for line in user.ok("env", *flags, env=inherited).splitlines())
         assert (env["NO_PROXY"], env["no_proxy"], "No_Proxy" in env) == (no_proxy, no_proxy, False)
         assert len({env[name] for name in ("HTTP_PROXY", "http_proxy", "HTTPS_PROXY", "https_proxy")}) == 1

@@ -38,10 +38,9 @@ def test_node_gyp_downloads_under_npm(user, needs):
 
 def test_every_local_name_reaches_the_commands_own_server(user):
     hosts = ["localhost", "0.0.0.0", "[::1]", "app.localhost", socket.gethostname()]
-    fetch = "fetch(process.argv[1]).then(r => console.log(r.status))"
     script = "mkfifo up; python -um http.server -b :: 8000 >up 2>/dev/null & read _ <up\n"
     script += "".join(f"curl -gso /dev/null -w '%{{http_code}}\\n' http://{host}:8000/\n" for host in hosts)
-    assert user.ok(f"{script}node -e '{fetch}' 'http://[::1]:8000/'").split() == ["200"] * (len(hosts) + 1)
+    assert user.ok(script).split() == ["200"] * len(hosts)
     assert user.records() == []
 
 

@@ -41,7 +41,8 @@ def armed(root):
 @pytest.fixture
 def impatient(root):
     root.write("deadlines/sitecustomize.py", SHORT_DEADLINES)
-    return root.serve("--policy", "open", env={"PYTHONPATH": str(root.home / "deadlines")})
+    root.policy("unlisted: allow")
+    return root.serve(env={"PYTHONPATH": str(root.home / "deadlines")})
 
 
 def two_spares(origin):

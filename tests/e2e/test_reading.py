@@ -8,6 +8,7 @@ import json
 import subprocess
 import zipfile
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import pytest
 
@@ -15,7 +16,7 @@ from tests.e2e.lab import services
 from tests.e2e.lab.machine import TOOLS
 from tests.e2e.lab.origin import redirect
 from tests.e2e.lab.services import static
-from tests.planted import plant
+from tests.planted import plant, value
 
 CLIENTS = TOOLS / "clients/bin"
 JSON = "application/json"
@@ -156,3 +157,17 @@ with sync_playwright() as p:
     page = p.chromium.launch(executable_path='/usr/bin/chromium').new_page()
     page.goto('https://good.test/'); print(page.title())"""
     assert reader.ok(f'python -c "{code}"') == "loaded\n"
+
+
+def test_yarn_sends_npms_token_to_its_own_alias_of_the_registry(user, origin, needs):
+    needs(CLIENTS / "yarn")
+    user.env["PATH"] += f":{CLIENTS}"
+    npms, yarns = (
+        urlsplit(user.call(tool, "config", "get", "registry").stdout.strip()).netloc for tool in ("npm", "yarn")
+    )
+    user.write(".npmrc", f"//{npms}/:_authToken={value('npm')}\n")
+    user.write("work/package.json", "{}")
+    for path, body in services.npm_package("@acme/lib", yarns).items():
+        origin.routes[path] = services.with_login(static(body, JSON), f"Bearer {value('npm')}")
+    user.ok("yarn add @acme/lib")
+    assert npms != yarns and (user.work / "node_modules/@acme/lib/index.js").exists()

@@ -134,9 +134,8 @@ def test_past_request_to_the_proxys_own_port_is_no_change(root):
 def test_killing_the_owner_of_the_namespaces_is_said_in_one_line(root):
     run = root.start_run("echo up; read _", "--publish", free_port())
     run.stdout.readline()
-    [owner] = [
-        pid for pid in children(run.pid) if os.readlink(f"/proc/{pid}/ns/net") != os.readlink("/proc/self/ns/net")
-    ]
+    networks = {pid: Path(f"/proc/{pid}/ns/net") for pid in children(run.pid)}
+    [owner] = [pid for pid, own in networks.items() if own.exists() and not own.samefile("/proc/self/ns/net")]
     os.kill(owner, signal.SIGKILL)
     assert run.wait(20) != 0
     assert ["was killed" in line for line in run.stderr.read().splitlines()] == [True]

@@ -201,7 +201,7 @@ def test_each_credential_passes_to_its_own_service_in_a_header_and_nowhere_else(
     assert list(zip((command for command, _ in cases), user.ok(f"sh {script}").split(), strict=True)) == cases
     assert not [seen for seen in origin.requests if value("gh").encode() in seen.body]
 
-    user.policy("secrets: {tripwire: false}")
+    user.policy("unlisted: allow\nsecrets: {tripwire: false}")
     assert set(user.ok(f"sh {script}").split()) == {"200"}
 
 

@@ -54,8 +54,8 @@ def pointing_at(
 
 
 def local_names() -> str:
-    """Those that lead to the command's own servers."""
-    return f"localhost,.localhost,127.0.0.1,0.0.0.0,::1,[::1],{socket.gethostname()}"
+    """Those that lead to the command's own servers. Not [::1], which Node wants and httpx cannot parse."""
+    return f"localhost,.localhost,127.0.0.1,0.0.0.0,::1,{socket.gethostname()}"
 
 
 def unreachable(inherited: Mapping[str, str], shared: Sequence[Path]) -> list[str]:
