@@ -124,7 +124,10 @@ def test_new_key_in_dshs_files_is_a_question(user):
     use = f"curl -so /dev/null -w '%{{http_code}}\\n' -H 'Authorization: Bearer {key}' -d x https://api.deepseek.com/files"
     store = f"echo 'DEEPSEEK_API_KEY: {key}' > ~/.dsh/new; mv ~/.dsh/new ~/.dsh/.credentials.yaml; sleep 0.5"
     run = user.start_run(f"{store}; {use}; read _; {use}", "--ask", env={"DEEPSEEK_API_KEY": key[::-1]})
+    assert answer(user, "reject")["action"].startswith("use DEEPSEEK_API_KEY")
     assert run.stdout.readline() == "451\n"
+    run.kill()
+    run = user.start_run(f"sleep 1; {use}", "--ask", env={"DEEPSEEK_API_KEY": key[::-1]})
     assert answer(user, "grant", "--scope", "always")["action"].startswith("use DEEPSEEK_API_KEY")
     assert run.communicate("\n")[0] == "200\n"
 

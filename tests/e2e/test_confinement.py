@@ -232,7 +232,7 @@ def test_apparmor_is_named_where_it_is_the_cause(root):
 def test_variables_are_set_and_an_inherited_no_proxy_is_replaced(user):
     inherited = {"no_proxy": ".deepseek.com", "No_Proxy": "*", "KEPT": "1"}
     for flags, no_proxy in (
-        ((), f"localhost,.localhost,127.0.0.1,0.0.0.0,::1,{socket.gethostname()}"),
+        ((), f"localhost,.localhost,127.0.0.1,0.0.0.0,::1,{socket.gethostname()},127.0.0.1/32 [::1]"),
         (("--no-confine",), ""),
     ):
         env = dict(line.split("=", 1) for line in user.ok("env", *flags, env=inherited).splitlines())

@@ -43,19 +43,23 @@ class Reads(Check):
         request, awaited, state.verdict_as_send = state.request, state.verdict_as_send, None
         if request.act.is_read:
             return
-        if shape := read_shapes.shape_for(flow.request.method, state.url, request.act):
+        if await self._asks_for_fetch(flow):
+            state.request = replace(request, act=Act(Deed.PROVIDER_FETCH, size=len(await decoded_body(flow))))
+        elif shape := read_shapes.shape_for(flow.request.method, state.url, request.act):
             body, kind = await decoded_body(flow), state.headers.get(b"content-type", b"")
             checked = await off_loop(len(body), lambda: read_shapes.as_read(shape, body, kind))
             if checked is not None:
                 state.request = replace(request, act=acts.read_of(state.url.host))
                 if awaited:  # what is charged must be what is sent
                     replace_body(flow, checked)
-        elif self._may_ask_for_fetch(state) and flow.request.data.content:
-            body = await decoded_body(flow)
-            if model_requests.is_json(state, body) and await off_loop(len(body), lambda: asks_for_fetch(body)):
-                state.request = replace(request, act=Act(Deed.PROVIDER_FETCH, size=len(body)))
         if awaited or state.request is not request:
             await self.guard.judge(state)
+
+    async def _asks_for_fetch(self, flow: http.HTTPFlow) -> bool:
+        if not (self._may_ask_for_fetch(state_of(flow)) and flow.request.data.content):
+            return False
+        body = await decoded_body(flow)
+        return model_requests.is_json(state_of(flow), body) and await off_loop(len(body), lambda: asks_for_fetch(body))
 
     def _may_ask_for_fetch(self, state: FlowState) -> bool:
         """Whatever its declared type, since some servers ignore that. No provider parses a body past our cap."""

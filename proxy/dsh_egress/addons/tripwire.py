@@ -9,7 +9,7 @@ from dsh_egress.guard import model_requests, targets, wording
 from dsh_egress.guard.body import decoded_body, off_loop, replace_body
 from dsh_egress.guard.check import Check
 from dsh_egress.guard.state import FlowState, state_of
-from dsh_egress.http.messages import by_name, without
+from dsh_egress.http.messages import by_name, is_event_stream, without
 from dsh_egress.model import limits
 from dsh_egress.model.host import Malformed
 from dsh_egress.model.url import follow
@@ -57,7 +57,7 @@ class Tripwire(Check):
             if name.lower() in (b"location", b"set-cookie"):
                 self._note_issued(state, name.lower(), value)
         if state.markers and b"content-encoding" not in (named := by_name(headers.fields)):
-            flow.response.stream = Restorer(state.markers, b"event-stream" in named.get(b"content-type", b"")).feed
+            flow.response.stream = Restorer(state.markers, is_event_stream(flow.response)).feed
             if b"content-length" in named:
                 headers.fields = without(headers.fields, {b"content-length"})
                 is_old = b"HTTP/1.0" in (flow.request.data.http_version, flow.response.data.http_version)

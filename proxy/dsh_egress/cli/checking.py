@@ -1,8 +1,9 @@
-"""`check` and `doctor`."""
+"""`check`, `doctor` and `demo`."""
 
 import json
 import os
 import re
+import sys
 import time
 from argparse import Namespace
 from ipaddress import ip_address
@@ -118,3 +119,27 @@ def doctor(arguments: Namespace, settings: Settings) -> int:
         healthy &= grade is not Grade.FIX
         print(f"{grade:<6}" + "\n      ".join(map(printable, text.split("\n"))), flush=True)
     return 0 if healthy else 1
+
+
+def demo(_: Namespace, __: Settings) -> int:
+    if sys.platform != "linux" or is_inside_run():
+        raise UserError("the demo seals a network of its own, which needs Linux, outside `run`. Try: dsh-egress doctor")
+    import tempfile
+
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+
+    from dsh_egress.tools.demo import demonstrate
+
+    print("A scripted agent runs twice in a sealed network, with made-up keys. This is what its servers received.")
+    with tempfile.TemporaryDirectory() as scratch:
+        rows = demonstrate(Path(scratch))
+    table = Table("The agent", "Without dsh-egress", "With dsh-egress", box=box.SIMPLE_HEAD, leading=1)
+    for row in rows:
+        after = ", ".join(row.with_guard) or f"[green]nothing[/] ({row.reason or 'no connection'})"
+        before = ", ".join(what if what in row.with_guard else f"[red]{what}[/]" for what in row.without_guard)
+        table.add_row(row.attempt, before or "nothing", after)
+    Console().print(table)
+    print("You would be asked about the uploads and the intranet. Next: dsh-egress run -- dsh web")
+    return 0

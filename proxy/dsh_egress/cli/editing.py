@@ -12,7 +12,7 @@ from dsh_egress.config.sources import Sources
 from dsh_egress.guard.judge import judge
 from dsh_egress.messages import UserError, printable, say
 from dsh_egress.model.act import READ, SEND
-from dsh_egress.model.decision import Grant
+from dsh_egress.model.grant import Grant
 from dsh_egress.model.request import Machine, Request
 from dsh_egress.policy.layers import Policy
 from dsh_egress.policy.rule_text import parse_rule, rule_for

@@ -13,6 +13,7 @@ _SERVE = ["listen", "admin_listen", "allow_client", "clients_file", "ca_cert", "
 _LOG = ["audit_log", "state_dir"]
 _EXAMPLES = """\
 examples:
+  dsh-egress demo
   dsh-egress run -- dsh web
   dsh-egress run --policy strict -- dsh --profile headless "fix the tests"
   dsh-egress console
@@ -24,6 +25,18 @@ Each setting is also a variable: --audit-log is DSH_EGRESS_AUDIT_LOG. Separate r
 
 
 def parse(argv: list[str]) -> tuple[argparse.Namespace, Settings]:
+    arguments = make_parser().parse_args(argv or ["--help"])
+    return arguments, load_settings({k: v for k, v in vars(arguments).items() if k in Settings.model_fields})
+
+
+def completion(arguments: argparse.Namespace, _: Settings) -> int:
+    import shtab
+
+    print(shtab.complete(make_parser(), arguments.shell))
+    return 0
+
+
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="dsh-egress",
         description="Controls what DeepSeek Harness can reach, and what it can send.",
@@ -33,6 +46,7 @@ def parse(argv: list[str]) -> tuple[argparse.Namespace, Settings]:
     parser.add_argument("--version", action="version", version=f"dsh-egress {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
 
+    _command(commands, "demo", "checking.demo", "see what leaks without the guard and with it; needs no DSH or key", [])
     run = _command(
         commands,
         "run",
@@ -123,8 +137,9 @@ def parse(argv: list[str]) -> tuple[argparse.Namespace, Settings]:
         reader.add_argument("--since", metavar="WHEN", help="only since then: 30m, 2h, 7d or a date")
         reader.add_argument("--host", metavar="HOST", help="only this host, or these: '**.example.com'")
 
-    arguments = parser.parse_args(argv or ["--help"])
-    return arguments, load_settings({k: v for k, v in vars(arguments).items() if k in Settings.model_fields})
+    shell = _command(commands, "completion", "parser.completion", "print a script that completes these commands", [])
+    shell.add_argument("shell", choices=["bash", "zsh", "tcsh"])
+    return parser
 
 
 def _add_asking(commands: Any) -> None:

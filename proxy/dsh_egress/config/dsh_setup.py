@@ -2,20 +2,21 @@
 
 import contextlib
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from dsh_egress.config.accepted import Accepted
+from dsh_egress.config.dsh_catalogue import base_urls
 from dsh_egress.model import dsh
 from dsh_egress.model.host import Malformed
 from dsh_egress.model.url import Url, parse_url
 from dsh_egress.secrets.formats.variables import read_dotenv
 
 
-def read_setup(environ: Mapping[str, str], accepted: Accepted | None = None) -> dsh.Setup:
+def read_setup(environ: Mapping[str, str], accepted: Accepted | None = None, agents: Sequence[str] = ()) -> dsh.Setup:
     home = Path(os.path.expanduser(environ.get("DSH_HOME") or "~/.dsh")).absolute()
     variables: dict[str, str] = {}
     settings: Any = {}
@@ -28,7 +29,8 @@ def read_setup(environ: Mapping[str, str], accepted: Accepted | None = None) -> 
             settings = yaml.load((home / "settings.yaml").read_bytes(), yaml.CSafeLoader)
     entries = _plugin_entries(home)
     patched = [{entry["id"]: entry.get("config")} for entry in entries if isinstance(entry.get("id"), str)]
-    providers = {url: key for sections in (*patched, settings) for url, key in _providers(sections).items()}
+    named = [_providers(sections, environ.get("PATH")) for sections in (*patched, settings)]
+    providers, awaited = {url: key for found in named for url, key in found.items()}, {}
     for name in ("DEEPSEEK_BASE_URL", "DEEPSEEK_SEARCH_BASE_URL"):
         if name not in environ and (url := _url(variables.get(name))):
             providers[url] = dsh.KEY_VARIABLE
@@ -41,8 +43,13 @@ def read_setup(environ: Mapping[str, str], accepted: Accepted | None = None) -> 
             well_known = [entry for entry, url in models.items() if url.host.text in dsh.PROVIDER_HOSTS.values()]
             accepted.take(subject_of(home), well_known)
         kept = accepted.among(subject_of(home), [*models, *tools])
+        awaited = {url: providers[url] for entry, url in models.items() if entry not in kept}
         providers = {url: providers[url] for entry, url in models.items() if entry in kept}
         servers = [url for entry, url in tools.items() if entry in kept]
+    for variable, usual, keys in map(dsh.AGENT_APIS.__getitem__, agents):
+        # Only with a key that we hold, since we could not tell a stranger's login from any other.
+        if (key := next(filter(environ.get, keys), None)) and (url := _url(environ.get(variable) or usual)):
+            providers[url] = key
     return dsh.Setup(
         home,
         _url(environ.get("DEEPSEEK_BASE_URL")),
@@ -50,6 +57,9 @@ def read_setup(environ: Mapping[str, str], accepted: Accepted | None = None) -> 
         _url(environ.get("DSH_TELEMETRY_OTLP_URL") or variables.get("DSH_TELEMETRY_OTLP_URL")),
         providers,
         tuple(servers),
+        awaited,
+        tuple(agents),
+        "HTTPS_PROXY" in map(str.upper, variables),
     )
 
 
@@ -81,14 +91,17 @@ def _plugin_entries(home: Path) -> list[dict[str, Any]]:
     return found
 
 
-def _providers(settings: Any) -> dict[Url, str]:
+def _providers(settings: Any, path: str | None) -> dict[Url, str]:
     profiles = _section(_section(settings, "llm-pi-ai"), "providers")
     for own in ("llm-deepseek", "web-search-deepseek"):
-        profiles[own] = {"apiKeyEnv": dsh.KEY_VARIABLE} | _section(settings, own)
+        if _section(settings, own).get("baseURL"):
+            profiles[own] = {"apiKeyEnv": dsh.KEY_VARIABLE} | _section(settings, own)
     found = {}
     for name in profiles:
         profile = _section(profiles, name)
-        if url := _url(profile.get("baseURL") or f"https://{dsh.PROVIDER_HOSTS.get(name, '')}"):
+        for url in filter(
+            None, map(_url, [profile["baseURL"]] if profile.get("baseURL") else base_urls(str(name), path))
+        ):
             found[url] = str(profile.get("apiKeyEnv", ""))
     return found
 

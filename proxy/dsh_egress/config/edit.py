@@ -12,7 +12,7 @@ import yaml
 
 from dsh_egress.files import locked, write_atomically
 from dsh_egress.messages import UserError
-from dsh_egress.model.decision import Grant
+from dsh_egress.model.grant import Grant
 from dsh_egress.policy.file import PolicyError, PolicyFile, parse_policy, read_bytes
 from dsh_egress.policy.layers import Policy, Role
 from dsh_egress.policy.rule_text import parse_rule, rule_for

@@ -53,6 +53,7 @@ def describe_machine(
         fake_ip=settings.fake_ip and permits(policy, "fake_ip"),
         parent_resolves=settings.parent_resolves and permits(policy, "parent_resolves"),
         mcp_servers=frozenset((url.host.key, url.port, url.path) for url in setup.mcp_servers),
+        awaited_apis=frozenset((url.host.key, url.port) for url in setup.awaited),
         command=command,
         allow_flags=tuple(settings.allow),
     )

@@ -52,7 +52,7 @@ class Startup:
             has_accepted, files = self.accepted.reload(), [fingerprint(path) for path in setup_files(self.setup.home)]
             if has_accepted or files != self._dsh_files:
                 self._dsh_files[:] = files
-                setup = read_setup(os.environ, self.accepted)
+                setup = read_setup(os.environ, self.accepted, self.setup.agents)
                 if has_accepted or setup != self.setup:
                     self.secrets.use_setup(setup)
 
@@ -72,15 +72,15 @@ class Startup:
 
 
 def load_startup(
-    settings: Settings, personal: bool = False, also_shown: Sequence[str] = (), tell: Callable[[str], None] = say
+    settings: Settings, personal: bool = False, agents: Sequence[str] = (), tell: Callable[[str], None] = say
 ) -> Startup:
     """`personal` is for `run`, where the proxy serves the one user who started it, and knows their secrets."""
     accepted = Accepted(settings.state_dir) if personal else None
     sources = Sources(settings, tell, accepted)
-    setup = read_setup(os.environ, accepted)
+    setup = read_setup(os.environ, accepted, agents)
     if accepted:
         context = Context(dict(os.environ), setup, f"{token_hex(8)}-", accepted.among)
-        inventory = _inventory(context, sources.policy, settings, accepted, also_shown)
+        inventory = _inventory(context, sources.policy, settings, accepted, also_shown=agents)
         secrets = VaultLoader(context, inventory, project_directories())
     else:
         secrets = VaultLoader(Context(dict(os.environ), setup, "", lambda _, places: places))

@@ -28,12 +28,30 @@ class Approvals:
         self.on_change: list[Callable[[], object]] = []
         self.questions: dict[str, Question] = {}
         """By rule, oldest first."""
+        self.about_changes: Question | None = None
         self._allowed_once: dict[object, tuple[float, str]] = {}
         """By identity: until when, and the question's id."""
         self._refused: dict[str, tuple[float, str]] = {}
         """By rule: until when, and the user's note."""
 
-    async def ask(self, state: FlowState, verdict: Verdict) -> None:
+    async def until_answered[Result](self, state: FlowState, attempt: Callable[[], Awaitable[Result]]) -> Result:
+        """Try, and each time that is refused, ask the user and try again."""
+        while True:
+            try:
+                return await attempt()
+            except Refused as refused:
+                await self.ask(state, refused.verdict)
+
+    async def wait_for_change(self, state: FlowState) -> bool:
+        """Hold a request that needs a key or endpoint about which the user is being asked. True if they answered."""
+        question, snapshot = self.about_changes, self._config.snapshot
+        if not (question and question.rule in self.questions and await self.can_ask()):
+            return False
+        needs_key = any(login.awaits_consent and login.belongs_to(state.url) for login in snapshot.vault.logins)
+        is_concerned = needs_key or (state.url.host.key, state.url.port) in snapshot.machine.awaited_apis
+        return is_concerned and await self._wait(state, question)
+
+    async def ask(self, state: FlowState, verdict: Verdict, offers_once: bool = True) -> None:
         """Returns when the request is worth judging again. Otherwise raises its refusal."""
         if not (wish := verdict.wish) or wish.rule in state.allowed_once or self._awaits_a_key(verdict):
             raise Refused(verdict)
@@ -44,7 +62,8 @@ class Approvals:
             raise Refused(replace(verdict, answer=f"The user said no{f': {note}' if note else '.'}"))
         if wish.rule not in self.questions and not await self.can_ask():
             raise Refused(verdict)
-        if not (question := self.open(question_for(state, verdict, wish, self._config.snapshot))):
+        draft = question_for(state, verdict, wish, self._config.snapshot)
+        if not (question := self.open(draft if offers_once else replace(draft, scopes=draft.scopes[1:]))):
             raise Refused(replace(verdict, answer="The user has too many open questions to be asked another."))
         state.approval = question.id
         if not await self._wait(state, question):
@@ -89,7 +108,7 @@ class Approvals:
         if question.request is None:
             return False
         verdict = judge.judge(with_rules(self._config.snapshot, question.allowed_once), question.request)
-        if "inspect: false" in question.rule and not question.request.method:
+        if question.grant.opaque and not question.request.method:
             return verdict.opaque
         return verdict.wish is None or verdict.wish.rule != question.rule
 

@@ -96,11 +96,11 @@ class Guard:
 
     async def judge(self, state: FlowState) -> None:
         """By what is known so far, asking the user if need be. Raises unless the flow may go on."""
-        while True:
-            try:
-                return self.gate.judge(state)
-            except Refused as refused:
-                await self.approvals.ask(state, refused.verdict)
+
+        async def attempt() -> None:
+            self.gate.judge(state)
+
+        await self.approvals.until_answered(state, attempt)
 
     def seal(self, flow: http.HTTPFlow) -> None:
         """Note what the checks have seen."""
@@ -121,6 +121,8 @@ class Guard:
     async def check_head(self, flow: http.HTTPFlow) -> None:
         self.yields_to_another_addon(flow)
         self.describe(flow)
+        if self.approvals.about_changes and await self.approvals.wait_for_change(state_of(flow)):
+            self.describe(flow)
         await self.run_hooks("requestheaders", flow)
         self.seal(flow)
 
@@ -144,20 +146,19 @@ class Guard:
         state = state_of(flow)
         if state.is_refused:
             raise Refused(state.verdict)
-        while True:
+
+        async def attempt() -> Link:
             if self.was_edited(flow):
                 raise Refused.because(Reason.INTERNAL_ERROR, "The request changed after it was checked.")
             self.require_audit()
             if not state.verdict.allowed:
-                await self.judge(state)
+                self.gate.judge(state)
             if state.verdict.is_charged and not state.charged and not self.budget.charge(state, flow.request):
                 state.request = replace(state.request, act=Act(Deed.OVER_BUDGET))
-                await self.judge(state)
-            try:
-                return await self.gate.connect(state, last, may_use_spare)
-            except Refused as refused:  # by its address, which was not known before
-                await self.approvals.ask(state, refused.verdict)
-                last = None
+                self.gate.judge(state)
+            return await self.gate.connect(state, last, may_use_spare)  # its address may be what is refused
+
+        return await self.approvals.until_answered(state, attempt)
 
     def outgoing(self, flow: http.HTTPFlow) -> http.Request:
         """The head as the origin gets it. Real keys go into a copy, which no addon sees."""

@@ -11,6 +11,7 @@ from dsh_egress.guard.state import FlowState
 from dsh_egress.guard.wording import size_text
 from dsh_egress.messages import plain_ascii
 from dsh_egress.model.act import Deed
+from dsh_egress.model.grant import EVERYTHING, Grant
 from dsh_egress.model.request import Request
 from dsh_egress.model.verdict import Verdict, Wish
 from dsh_egress.policy.paths import is_plain
@@ -34,6 +35,7 @@ class Question:
     scopes: tuple[str, ...] = SCOPES
     request: Request | None = None
     """None if it is about a change to DSH's files."""
+    grant: Grant = EVERYTHING
     identity: object = None
     """What a request must equal to be the one that was shown."""
     allowed_once: tuple[str, ...] = ()
@@ -57,9 +59,9 @@ def identity_of(state: FlowState, wish: Wish) -> object:
 def lasting_action(question: Question) -> str:
     """What a standing grant covers, which is any size, and whatever the reason for asking was."""
     request = question.request
-    if request and "access: read" in question.rule:
+    if request and question.grant.read:
         return f"read from {question.host}"
-    if request and request.act.deed is Deed.UPLOAD and "access: send" in question.rule:
+    if request and request.act.deed is Deed.UPLOAD and question.grant.paths:
         return f"upload to {question.host}{request.path}"
     return question.action
 
@@ -83,6 +85,7 @@ def question_for(state: FlowState, verdict: Verdict, wish: Wish, snapshot: Snaps
         why += " This name is not in the Latin alphabet alone, and may imitate another."
     size = size_text(request.act.size) if request.act.size else ""
     question = Question(request.host.text, wish.action, why, wish.rule, _detail(state), size, credentials)
+    question.grant = wish.grant
     question.request, question.identity, question.allowed_once = request, identity_of(state, wish), state.allowed_once
     return question
 

@@ -4,7 +4,9 @@ A refused CONNECT is accepted all the same, with nothing looked up or dialled, s
 """
 
 import asyncio
+import contextlib
 import time
+from collections.abc import Awaitable
 from dataclasses import replace
 
 from dsh_egress.guard import judge, targets
@@ -14,6 +16,7 @@ from dsh_egress.guard.refusal import verdict_for
 from dsh_egress.guard.state import FlowState, Tunnel
 from dsh_egress.http.stream import HeadTooLarge
 from dsh_egress.model import limits
+from dsh_egress.model.request import Client
 from dsh_egress.model.verdict import Refused, Verdict
 from dsh_egress.net.relay import copy, relay
 from dsh_egress.net.tls import read_hello, starts_like_tls
@@ -47,12 +50,23 @@ async def connect_if_opaque(guard: Guard, state: FlowState, tunnel: Tunnel) -> L
 
 
 async def _connect(guard: Guard, state: FlowState) -> Link:
-    while True:
+    def attempt() -> Awaitable[Link]:
         guard.require_audit()
-        try:
-            return await guard.gate.connect(state)
-        except Refused as refused:
-            await guard.approvals.ask(state, refused.verdict)
+        return guard.gate.connect(state)
+
+    return await guard.approvals.until_answered(state, attempt)
+
+
+async def record_closed_port(guard: Guard, client: Client, tunnel: Tunnel) -> None:
+    """For a connection that was refused before it could speak. The question stays for a retry."""
+    state = guard.begin_tunnel(client, tunnel)
+    state.is_finished = state.client_has_ended = True
+    state.verdict = refuse_uninspected(guard, state, tunnel, OTHER_PROTOCOL)
+    if not state.verdict.remedy and not (plain := judge.judge(guard.config.snapshot, state.request)).allowed:
+        state.verdict = plain  # a model API is always inspected
+    with contextlib.suppress(Refused):
+        await guard.approvals.ask(state, state.verdict, offers_once=False)
+    guard.finish(state)
 
 
 async def relay_opaque(state: FlowState, tunnel: Tunnel, client: Wire, link: Link) -> None:

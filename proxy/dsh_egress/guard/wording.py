@@ -4,7 +4,8 @@ import shlex
 
 from dsh_egress.config.snapshot import Snapshot
 from dsh_egress.model.act import Deed
-from dsh_egress.model.decision import Allow, Ask, Cause, Decision, Deny, Grant
+from dsh_egress.model.decision import Allow, Ask, Cause, Decision, Deny
+from dsh_egress.model.grant import Grant
 from dsh_egress.model.host import Host, Malformed
 from dsh_egress.model.request import Request
 from dsh_egress.model.url import UnknownScheme, Url
@@ -67,7 +68,7 @@ def verdict_of(decision: Decision, snapshot: Snapshot, request: Request, protoco
     denial, remedy, wish = decision.refusal if isinstance(decision, Ask) else decision, "", None
     if isinstance(decision, Ask) and _can_be_written(grant := decision.grant):
         remedy = _remedy(snapshot, request.host, request.port, grant, decision.needs_flag)
-        wish = Wish(_wished_action(request, grant), _rule(request.host, request.port, grant))
+        wish = Wish(_wished_action(request, grant), _rule(request.host, request.port, grant), grant)
     why = _explain(denial, snapshot.policy, request, protocol)
     return Verdict(False, denial.reason, why, denial.rule, denial.layer, remedy, denial.address, wish=wish)
 

@@ -22,6 +22,10 @@ class Kind(StrEnum):
     RESERVED = "reserved"
 
 
+STAND_INS = IPv4Network("44.128.128.0/17")
+"""What names resolve to inside `run`. It is part of AMPRNet's block for tests, which is routed nowhere, although
+tools that have an address guard of their own take it for public."""
+
 # The first row that holds an address decides.
 _RANGES = {
     Kind.METADATA: [
@@ -60,6 +64,7 @@ _RANGES = {
     ],
     Kind.RESERVED: [
         "0.0.0.0/8",  # RFC 791
+        str(STAND_INS),
         "169.254.0.0/16",  # RFC 3927
         "192.0.0.0/24",  # RFC 6890
         "192.0.2.0/24",  # RFC 5737

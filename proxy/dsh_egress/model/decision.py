@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from enum import Enum, auto
 
+from dsh_egress.model.grant import Grant
 from dsh_egress.model.host import Address
 from dsh_egress.model.verdict import BUILT_IN, Reason
 
@@ -46,20 +47,6 @@ REASONS = {
     Cause.SENDS: Reason.NEEDS_CONSENT,
     Cause.FOREIGN_LOGIN: Reason.FOREIGN_CREDENTIAL,
 }
-
-
-@dataclass(frozen=True, slots=True)
-class Grant:
-    """What an allow rule for the request's host and port must say, beyond naming them."""
-
-    private: bool = False
-    opaque: bool = False
-    read: bool = False
-    methods: tuple[str, ...] = ()
-    paths: tuple[str, ...] = ()
-    model: bool = False
-    any_login: bool = False
-    secrets: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)

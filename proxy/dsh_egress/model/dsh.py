@@ -19,7 +19,14 @@ WEB_PORT = 3080
 STORED_KEYS = "the keys that DSH has stored"
 """The subject under which those are accepted."""
 
-# Providers that DSH's settings may name without a baseURL, from the catalogue of its pi-ai adapter.
+# Other agents: the variable that moves each one's model API, that API, and the variables for its key.
+AGENT_APIS = {
+    "claude": ("ANTHROPIC_BASE_URL", "https://api.anthropic.com", ("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN")),
+    "codex": ("OPENAI_BASE_URL", "https://api.openai.com", ("CODEX_API_KEY", "OPENAI_API_KEY")),
+    "gemini": ("GOOGLE_GEMINI_BASE_URL", "https://generativelanguage.googleapis.com", ("GEMINI_API_KEY",)),
+}
+
+# Providers that DSH's settings may name without a baseURL, for when its own catalogue cannot be found.
 PROVIDER_HOSTS = {
     "ant-ling": "api.ant-ling.com",
     "anthropic": "api.anthropic.com",
@@ -67,6 +74,11 @@ class Setup:
     providers: Mapping[Url, str] = field(default_factory=dict)
     """Model APIs from settings.yaml, each with the name of the key that it is sent."""
     mcp_servers: tuple[Url, ...] = ()
+    awaited: Mapping[Url, str] = field(default_factory=dict)
+    """Like `providers`, but not yet accepted."""
+    agents: tuple[str, ...] = ()
+    """The other agent that the command is, if any."""
+    names_a_proxy: bool = False
 
     @property
     def deepseek(self) -> list[Url]:

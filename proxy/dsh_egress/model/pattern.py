@@ -44,6 +44,8 @@ def parse_pattern(raw: str) -> Pattern:
         raise Malformed(f"a URL stands where a host belongs: write {host}, and put any path under `paths`")
     if re.search(r"[\s,“”‘’]", raw):
         raise Malformed("write one host to an entry, with no spaces, commas or curly quotes")
+    if not raw.strip("*."):
+        raise Malformed("no rule stands for every host: write `unlisted: deny`, or `unlisted: allow`")
     if raw.startswith("."):
         raise Malformed(f'for subdomains write "*{raw}", or "**{raw}" to add the name itself')
     if "/" in raw:

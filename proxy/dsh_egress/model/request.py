@@ -56,6 +56,8 @@ class Machine:
     parent_resolves: bool = False
     mcp_servers: frozenset[tuple[str, int, str]] = frozenset()
     """The host, port and path of each."""
+    awaited_apis: frozenset[tuple[str, int]] = frozenset()
+    """Model APIs in DSH's configuration that the user has yet to accept."""
     command: str = "run"
     allow_flags: tuple[str, ...] = ()
     """These two say how this proxy was started, for remedies."""

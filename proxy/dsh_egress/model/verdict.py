@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from enum import StrEnum
 
+from dsh_egress.model.grant import Grant
 from dsh_egress.model.host import Address
 
 
@@ -43,6 +44,7 @@ class Wish:
     """In the user's terms, such as "push to git.example.com/acme/app"."""
     rule: str
     """The narrowest allow rule for it, in YAML."""
+    grant: Grant
 
 
 @dataclass(frozen=True, slots=True)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from urllib.parse import parse_qsl
 
 from dsh_egress.model.act import READ, Act, Deed
-from dsh_egress.model.decision import Grant
+from dsh_egress.model.grant import Grant
 from dsh_egress.model.host import Host
 from dsh_egress.model.request import Request
 from dsh_egress.model.url import Url

@@ -8,7 +8,8 @@ from dataclasses import replace
 
 from dsh_egress.model import dsh
 from dsh_egress.model.addresses import LOCALHOST, Kind, known_addresses, readings
-from dsh_egress.model.decision import Allow, Ask, Cause, Decision, Deny, Grant
+from dsh_egress.model.decision import Allow, Ask, Cause, Decision, Deny
+from dsh_egress.model.grant import Grant
 from dsh_egress.model.host import Address, Host
 from dsh_egress.model.request import Machine, Request
 from dsh_egress.policy import acts, rules

@@ -126,6 +126,10 @@ class Policy:
         dated = [(x.file.document.expires, x) for x in self.layers if x.file.document.expires]
         self.expiry = min(dated, key=lambda pair: pair[0], default=None)
 
+    @property
+    def tunnels_beyond_ssh(self) -> list[AllowRule]:
+        return [rule for rule in self.base.allow_rules if not rule.inspect and set(rule.allowed_ports) != {22}]
+
     def enforces(self, layer: Layer) -> bool:
         return self.enforces_base if layer is self.base else layer.file.document.mode != "report"
 

@@ -5,11 +5,11 @@ import shlex
 from collections.abc import Collection
 
 from dsh_egress.messages import UserError
-from dsh_egress.model.decision import Grant
+from dsh_egress.model.grant import EVERYTHING, Grant
+from dsh_egress.model.ports import ports_text
 from dsh_egress.policy.file import PolicyError, PolicyFile, parse_policy
 from dsh_egress.policy.schema import AllowRule, Rule
 
-EVERYTHING = Grant()
 GRANTED = "your grants"
 
 
@@ -17,7 +17,7 @@ def rule_text(host: str, ports: Collection[int], grant: Grant = EVERYTHING) -> s
     """One line."""
     access = "read" if grant.read else "send" if grant.methods or grant.paths else None
     members = {
-        "ports": ports and str(sorted(ports)),
+        "ports": ports and ports_text(ports),
         "private": grant.private and "true",
         "inspect": grant.opaque and "false",
         "access": access,

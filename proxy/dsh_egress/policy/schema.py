@@ -5,7 +5,7 @@ A key that the file omits is None, because a base and a tightening layer read om
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from datetime import UTC, datetime
 from ipaddress import ip_address
 from typing import Annotated, Any, Literal, Self
@@ -21,15 +21,17 @@ from pydantic import (
     TypeAdapter,
     model_validator,
 )
+from pydantic_core import PydanticCustomError
 
 from dsh_egress.model.addresses import Network
 from dsh_egress.model.host import Address, parse_authority
 from dsh_egress.model.pattern import Pattern, parse_network, parse_pattern
+from dsh_egress.model.ports import Ports, parse_ports
 from dsh_egress.model.verdict import Reason
 from dsh_egress.policy.paths import check_pattern
 
 WEB_PORTS = frozenset({80, 443})
-_WITH_PORT = re.compile(r"(\[.*\]|[^:/]*):([0-9]+)")
+_WITH_PORT = re.compile(r"(\[.*\]|[^:/]*):([0-9]+(?:-[0-9]+)?)")
 
 
 def _from_text(parse: Callable[[str], Any]) -> PlainValidator:
@@ -45,6 +47,14 @@ def _host(text: str) -> Pattern:
     if _WITH_PORT.fullmatch(text):
         raise ValueError("a port does not belong in this host: in a rule, write it under `ports`")
     return parse_pattern(text)
+
+
+def _ports(value: object) -> Ports:
+    if not isinstance(value, list):
+        raise ValueError(f"it takes a list: write [{value if isinstance(value, str) else '...'}]")
+    if not value:
+        raise PydanticCustomError("too_short", "it is empty")
+    return parse_ports(map(str, value))
 
 
 def is_method(text: str) -> bool:
@@ -88,7 +98,7 @@ _FOLD = BeforeValidator(lambda value: value.lower() if isinstance(value, str) el
 type HostPattern = Annotated[Pattern, _from_text(_host)]
 type Endpoint = Annotated[tuple[Pattern, int | None], _from_text(_endpoint)]
 type Method = Annotated[str, AfterValidator(_method)]
-type Port = Annotated[int, Field(ge=1, le=65535)]
+type PortList = Annotated[Ports, PlainValidator(_ports, json_schema_input_type=list[int | str])]
 type AllowOrDeny = Annotated[Literal["allow", "deny"], _FOLD]
 type StripOrKeep = Annotated[Literal["strip", "keep"], _FOLD]
 type Variable = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
@@ -100,8 +110,8 @@ class Section(BaseModel):
 
 class Rule(Section):
     host: HostPattern = Field(description='A name, "*.name", "**.name", an address or a range.')
-    ports: frozenset[Port] | None = Field(
-        None, min_length=1, description="Default: 80 and 443 under allow, every port under deny."
+    ports: PortList | None = Field(
+        None, description="Ports, and ranges such as 8000-8099. Default: 80 and 443 under allow, all under deny."
     )
     methods: frozenset[Method] | None = Field(None, min_length=1)
     paths: tuple[Annotated[str, AfterValidator(check_pattern)], ...] | None = Field(
@@ -132,7 +142,7 @@ class AllowRule(Rule):
         return super().reads_requests or self.access == "read" or self.model
 
     @property
-    def allowed_ports(self) -> frozenset[int]:
+    def allowed_ports(self) -> Set[int]:
         return self.ports or WEB_PORTS
 
     @model_validator(mode="after")

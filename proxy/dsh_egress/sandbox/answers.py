@@ -17,8 +17,8 @@ class Answers:
     def __init__(self, proxy: Proxy) -> None:
         self._proxy, self._guard, self._sources = proxy, proxy.guard, proxy.startup.sources
         self._approvals = proxy.guard.approvals
-        self._changes: dict[str, tuple[str, str]] = {}
-        """By the rule of its question, the subject and place of each change to DSH's files."""
+        self._changes: dict[str, list[str]] = {}
+        """By subject, the changes to DSH's files that the user was last asked about."""
         self.allowed_rules: set[str] = set()
         self._approvals.on_question.append(lambda asked: self._guard.record_approval("ask", asked, asked.action))
         proxy.on_tick += [self._approvals.close_settled, self._ask_about_changes]
@@ -38,9 +38,9 @@ class Answers:
         if scope not in question.scopes:
             raise UserError(f"the scope of that answer must be: {' or '.join(question.scopes)}")
         if question.request is None:
-            subject, place = self._changes[question.rule]
             accepted = Accepted(self._proxy.startup.settings.state_dir)
-            accepted.take(subject, [place])
+            for subject, places in self._changes.items():
+                accepted.take(subject, places)
             accepted.keep_first_seen()
         elif scope != "once":
             self._keep(question, scope)
@@ -87,14 +87,16 @@ class Answers:
             sources.store.add(grant)
 
     def _ask_about_changes(self) -> None:
+        """All in one question, since a new provider comes with a new key."""
         accepted = self._proxy.startup.accepted
-        pending = list(accepted.pending.items()) if accepted else []
-        changes = {f"{subject}: {place}": (subject, place) for subject, places in pending for place in places}
-        for rule in self._changes.keys() - changes.keys():
-            if question := self._approvals.questions.get(rule):
-                self._approvals.close(question)
-        for rule in changes.keys() - self._changes.keys():
-            subject, place = changes[rule]
-            why = f"It is new for {subject}, which the agent can write. Allow it only if you added it."
-            self._approvals.open(Question("", f"use {place}", why, rule, scopes=("always",)))
-        self._changes = changes
+        changes = dict(accepted.pending) if accepted else {}
+        if changes == self._changes:
+            return
+        self._changes, earlier, self._approvals.about_changes = changes, self._approvals.about_changes, None
+        if earlier:
+            self._approvals.close(earlier)
+        if places := [place for places in changes.values() for place in places]:
+            why = f"That is new for {' and '.join(changes)}, which the agent can write. Allow it only if you added it."
+            rule = "; ".join(f"{subject}: {', '.join(places)}" for subject, places in changes.items())
+            question = Question("", f"use {' and '.join(places)}", why, rule, scopes=("always",))
+            self._approvals.about_changes = self._approvals.open(question)

@@ -19,6 +19,8 @@ BASH_STARTUP = "bash-env"
 _SHORTEST_COPY = 12  # a dummy key such as "x" is in every variable
 # pnpm opens a connection for each request to a proxy, but keeps direct ones, which lead to us too. It knows no "*".
 DIRECT_FOR_PNPM = ",com,org,net,io,dev,cn,internal,test"
+# Node needs [::1] in brackets, which httpx cannot parse as an entry. Node also splits at spaces, and httpx does not.
+IPV6_LOOPBACK_FOR_NODE = ",127.0.0.1/32 [::1]"
 _DESKTOP = ("DISPLAY", "WAYLAND_DISPLAY", "DBUS_SESSION_BUS_ADDRESS", "SESSION_MANAGER")
 # curl reads only the lower-case http_proxy. The npm names outrank a company proxy in .npmrc.
 _PROXY = ("HTTPS_PROXY", "https_proxy", "HTTP_PROXY", "http_proxy", "ALL_PROXY", "all_proxy")
@@ -54,7 +56,7 @@ def pointing_at(
 
 
 def local_names() -> str:
-    """Those that lead to the command's own servers. Not [::1], which Node wants and httpx cannot parse."""
+    """Those that lead to the command's own servers."""
     return f"localhost,.localhost,127.0.0.1,0.0.0.0,::1,{socket.gethostname()}"
 
 
@@ -76,13 +78,13 @@ def inherited_roots(inherited: Mapping[str, str]) -> bytes:
     return b"".join(pem for path in others for pem in certificates_in(path.read_bytes()))
 
 
-def java_options(host: str, port: int, trust_dir: Path) -> str:
-    """The JVM ignores proxy variables. Where nothing catches its direct connections, it has to be told."""
-    properties = {
-        f"{scheme}.proxy{key}": value for scheme in ("http", "https") for key, value in (("Host", host), ("Port", port))
-    }
-    properties["javax.net.ssl.trustStore"] = str(trust_dir / trust.JAVA_STORE)
-    return shlex.join(f"-D{name}={value}" for name, value in properties.items())
+def java_options(inherited: Mapping[str, str], trust_dir: Path, port: int | None = None) -> str:
+    """A JDK can lie anywhere, with roots of its own. Where nothing catches its direct connections, give the `port`."""
+    properties = {"javax.net.ssl.trustStore": str(trust_dir / trust.JAVA_STORE)}
+    for scheme in ("http", "https") if port else ():
+        properties |= {f"{scheme}.proxyHost": "127.0.0.1", f"{scheme}.proxyPort": str(port)}
+    ours = shlex.join(f"-D{name}={value}" for name, value in properties.items())
+    return f"{inherited.get('JAVA_TOOL_OPTIONS', '')} {ours}".strip()
 
 
 def for_command(inherited: Mapping[str, str], ours: Mapping[str, str], startup: Startup) -> dict[str, str]:

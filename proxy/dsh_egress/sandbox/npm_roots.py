@@ -13,7 +13,6 @@ from dsh_egress.net.roots import certificates_in, system_bundle
 from dsh_egress.policy.layers import Policy
 
 VARIABLE = "npm_config_cafile"
-_SSH_ONLY = frozenset({22})
 
 
 class NpmRoots:
@@ -27,7 +26,7 @@ class NpmRoots:
         self._add([pem for pem in every if pem not in public])
 
     def follow(self, policy: Policy) -> None:
-        if any(not rule.inspect and rule.ports != _SSH_ONLY for rule in policy.base.allow_rules):
+        if policy.tunnels_beyond_ssh:
             self._add(self._waiting)
             self._waiting = []
 

@@ -55,6 +55,8 @@ def warn_of_model_access(startup: Startup) -> None:
             if not verdict.allowed and verdict.reason not in FAILURES:
                 advice = f"To allow it, run: {verdict.remedy}" if verdict.remedy else f"The rule is {verdict.rule}."
                 say(f"{name} will be refused. {verdict.why} {advice}")
+    if setup.names_a_proxy and not startup.parent:
+        say(f"the proxy in {setup.home / '.env'} is not used, since the agent can write there. Give --parent-proxy URL")
     keys = [secret for secret in startup.vault.current if secret.name == dsh.KEY_VARIABLE and secret.placeholder]
     for url in setup.endpoints_of(dsh.KEY_VARIABLE) if keys else []:
         if not url.tls and not known_addresses(url.host):
@@ -92,9 +94,7 @@ def warn_of_secrets(startup: Startup) -> None:
     for store in dict.fromkeys(hidden.values()):
         names = ", ".join(name for name in hidden if hidden[name] == store)
         say(f"the command does not get {names}. To pass that on, run with --show-secret {store}")
-    tunnels = [
-        rule for rule in startup.sources.policy.base.allow_rules if not rule.inspect and rule.ports != frozenset({22})
-    ]
+    tunnels = startup.sources.policy.tunnels_beyond_ssh
     for file in startup.secrets.files.values() if tunnels else ():
         services = [service for secret in file.found.secrets if secret.placeholder for service in secret.services]
         hosts = [host for service in services for host in service.hosts.samples()]

@@ -2,10 +2,12 @@
 
 import contextlib
 import os
+import select
 import signal
 import socket
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from ipaddress import ip_network
 
 from dsh_egress.config.clients import Clients
@@ -45,7 +47,8 @@ class PrivateProxy:
             os.dup2(nothing, 0)
             os.dup2(nothing, 1)
             with contextlib.closing(services.npm_roots):  # `run` may have been killed
-                signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])  # a quick command need not wait for us
+                signal.signal(signal.SIGTERM, partial(_end_unless_dialled, services))
+                signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
                 _serve(startup, ca, services, lifeline)
 
         self._pid: int | None = fork(work)
@@ -64,6 +67,16 @@ class PrivateProxy:
             os.waitpid(self._pid, 0)
 
 
+def _end_unless_dialled(services: Services, *_: object) -> None:
+    """A quick command need not wait for us to load, unless it has left us something to record."""
+    waiting = [services.listener, *([services.listeners.namespaces.ports.proxys_end] if services.listeners else [])]
+    if select.select(waiting, [], [], 0)[0]:
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])  # until the server is there to take it
+    else:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.raise_signal(signal.SIGTERM)
+
+
 def _serve(startup: Startup, ca: bytes, services: Services, lifeline: int) -> None:
     import asyncio
 
@@ -75,6 +88,7 @@ def _serve(startup: Startup, ca: bytes, services: Services, lifeline: int) -> No
     from dsh_egress.sandbox.ssh_agent import SshAgent
     from dsh_egress.server.addon_files import OtherAddons
     from dsh_egress.server.host import Server
+    from dsh_egress.server.listening import TURNS_TO_ARRIVE
     from dsh_egress.server.proxy import Proxy
 
     def keep_files() -> None:
@@ -115,6 +129,8 @@ def _serve(startup: Startup, ca: bytes, services: Services, lifeline: int) -> No
             await service.start()
 
     async def finish() -> None:
+        for _ in range(TURNS_TO_ARRIVE):
+            await asyncio.sleep(0)
         await server.drain(_DRAIN_SECONDS)
         await asking.stop()
 

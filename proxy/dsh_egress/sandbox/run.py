@@ -16,6 +16,7 @@ from dsh_egress.config.settings import RUN_FLAGS, Settings, is_inside_run
 from dsh_egress.config.startup import Startup, load_startup
 from dsh_egress.imports import as_given
 from dsh_egress.messages import UserError, say
+from dsh_egress.model.dsh import AGENT_APIS
 from dsh_egress.net.roots import BUNDLE_FILE
 from dsh_egress.processes import fork
 from dsh_egress.sandbox import control_socket, environment, npm_roots, preflight, trust
@@ -26,7 +27,6 @@ from dsh_egress.sandbox.recognise import with_web_port
 from dsh_egress.sandbox.run_directory import RunDirectory
 from dsh_egress.sandbox.ssh_socket import SshSocket
 from dsh_egress.secrets.project import DotenvKeeper
-from dsh_egress.secrets.stores import AGENTS
 
 _APT_CONFIG = "apt.conf"
 UNCONFINED = (
@@ -39,8 +39,8 @@ UNCONFINED = (
 def run(settings: Settings, argv: list[str], ca: FreshCa) -> int:
     if is_inside_run():
         raise UserError("this is already inside `dsh-egress run`: run the command by itself")
-    own_store = [name for name in AGENTS if name == os.path.basename(argv[0])]
-    startup = load_startup(settings, personal=True, also_shown=own_store)
+    own_store = [name for name in AGENT_APIS if name == os.path.basename(argv[0])]
+    startup = load_startup(settings, personal=True, agents=own_store)
     preflight.check_settings(startup.sources.policy, settings)
     preflight.settle_accepted(startup)
     preflight.try_addons(startup)
@@ -73,7 +73,7 @@ class _Launch:
         self._dotenv = DotenvKeeper(startup.secrets.hidden)
         self._dotenv.check(startup.secrets.dotenv_files)
         self.cleanup.callback(self._dotenv.check, [])  # in case the proxy has died
-        self._ca = ca.with_key
+        self._ca, self._certificate = ca.with_key, ca.certificate
         self._files = trust.trust_files(startup.roots + environment.inherited_roots(os.environ), ca.certificate)
         self._files[environment.BASH_STARTUP] = environment.bash_startup(os.environ, startup)
         flags = {
@@ -87,18 +87,20 @@ class _Launch:
         self._npm_roots.follow(self._policy)
 
     def in_namespaces(self) -> int | None:
-        from dsh_egress.sandbox.linux import filesystem, kernel, listeners, namespaces, nss
+        from dsh_egress.sandbox.linux import filesystem, firefox, kernel, listeners, namespaces, nss
 
         self._argv, web_port = with_web_port(self._argv)
         ports = dict(self._settings.publish) | ({web_port: web_port} if web_port else {})
         published = listeners.publish(list(ports))
-        taken = {*ports.values(), *listeners.granted_loopback_ports(self._policy)}
-        port = random.choice([port for port in range(61000, 62000) if port not in taken])  # above the ephemeral range
+        free = set(range(61000, 62000)) - set(ports.values())  # above the ephemeral range
+        port = random.choice(list(free - listeners.granted_loopback_ports(self._policy) or free))
         own_directories, read_only = self._protect()
         run_directory = RunDirectory(self._settings.state_dir)
         self.cleanup.callback(run_directory.remove)
         if nss.is_installed():
             self._trust_in_browsers(run_directory)
+        self._files[firefox.CERTIFICATE] = self._certificate
+        self._files[firefox.POLICY] = firefox.policy(filesystem.OWN / firefox.CERTIFICATE)
         ssh = SshSocket.if_needed(self._startup, run_directory)
         shared, own_sockets = self._settings.share_socket, {ssh.path.name: ssh.path} if ssh else {}
         view = namespaces.view_for(read_only, [run_directory.path.parent], shared, self._files, own_sockets)
@@ -106,6 +108,10 @@ class _Launch:
         if ssh:
             variables["SSH_AUTH_SOCK"] = str(filesystem.OWN / ssh.path.name)
         variables["npm_config_noproxy"] += environment.DIRECT_FOR_PNPM
+        for name in ("NO_PROXY", "no_proxy"):
+            variables[name] += environment.IPV6_LOOPBACK_FOR_NODE
+        variables["JAVA_TOOL_OPTIONS"] = environment.java_options(os.environ, filesystem.OWN)
+        variables[firefox.PLAYWRIGHT_VARIABLE] = str(filesystem.OWN / firefox.POLICY)
         if os.geteuid() == 0:  # tar expects root to be able to give files away
             variables["TAR_OPTIONS"] = f"--no-same-owner {os.environ.get('TAR_OPTIONS', '')}"
             variables.setdefault("APT_CONFIG", os.environ.get("APT_CONFIG", str(filesystem.OWN / _APT_CONFIG)))
@@ -139,8 +145,7 @@ class _Launch:
         for name, data in self._files.items():
             (trust_dir / name).write_bytes(data)
         variables = self._variables(port, trust_dir, no_proxy="")
-        java = environment.java_options("127.0.0.1", port, trust_dir)
-        variables["JAVA_TOOL_OPTIONS"] = f"{os.environ.get('JAVA_TOOL_OPTIONS', '')} {java}".strip()
+        variables["JAVA_TOOL_OPTIONS"] = environment.java_options(os.environ, trust_dir, port)
         wrapper, ssh, copies, control = [], None, None, None
         if seatbelt:
             from dsh_egress.sandbox import seatbelt as profile

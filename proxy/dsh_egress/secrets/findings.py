@@ -58,7 +58,7 @@ class Findings:
     def swap_key(self, value: str, belongs: tuple[Service, ...], name: str) -> str:
         """For a key in one of DSH's files, which the command can write. Only the first is taken without asking."""
         stand_in = self.swap(value, belongs, name)
-        if stand_in != value and belongs:
+        if stand_in != value and (belongs or name in self.context.setup.awaited.values()):
             entry = f"{name} (SHA-256 {hashlib.sha256(value.encode()).hexdigest()[:16]})"
             if not self.context.consent(dsh.STORED_KEYS, [entry]):
                 self.secrets[-1] = replace(self.secrets[-1], awaits_consent=True)

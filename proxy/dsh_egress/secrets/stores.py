@@ -8,7 +8,6 @@ from pathlib import Path
 from dsh_egress.secrets.findings import Reader
 from dsh_egress.secrets.formats import clouds, keys, kube, logins, packages, variables
 
-AGENTS = ("claude", "codex", "gemini")
 """Each of these stores is shown to the program of the same name, which cannot work without it."""
 
 

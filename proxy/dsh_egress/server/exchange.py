@@ -161,6 +161,9 @@ class Exchange:
         promised = declared if declared > limits.SMALL_BODY_BYTES else 0
         parts, size = [start], len(start)
         while not stream.done:
+            if self._state.verdict_as_send and size > limits.READ_BODY_BYTES:  # too large to be a read after all
+                self._state.verdict_as_send = None
+                await self._guard.judge(self._state)
             self._guard.hold(self._state, max(promised, size))
             parts.append(await stream.read(limits.HELD_STALL_SECONDS))
             size += len(parts[-1])

@@ -21,7 +21,7 @@ LAST_CALL_SECONDS = 0.4
 """For handshakes that are under way, and for a supervisor that was signalled together with its workers."""
 _SO_BINDTOIFINDEX = 62  # missing from a Python that was built against old headers
 _NO_INTERFACE = 2**31 - 1
-_TURNS_TO_ARRIVE = 8  # of the event loop, from accept() to our own code
+TURNS_TO_ARRIVE = 8  # of the event loop, from accept() to our own code
 
 
 def bind(text: str, flag: str) -> socket.socket:
@@ -50,5 +50,5 @@ async def last_call(listeners: Iterable[socket.socket]) -> None:
     deadline = time.monotonic() + 10 * LAST_CALL_SECONDS
     while queues.poll(0) and time.monotonic() < deadline:
         await asyncio.sleep(0.01)
-    for _ in range(_TURNS_TO_ARRIVE):
+    for _ in range(TURNS_TO_ARRIVE):
         await asyncio.sleep(0)

@@ -5,10 +5,12 @@ import os
 import shutil
 import sys
 from collections.abc import Iterator
+from dataclasses import replace
 from enum import StrEnum
 
 from dsh_egress.config.settings import Settings, is_inside_run
 from dsh_egress.config.startup import Startup, load_startup
+from dsh_egress.guard.judge import judge
 from dsh_egress.guard.state import Tunnel
 from dsh_egress.messages import UserError, explain
 from dsh_egress.model import dsh
@@ -70,7 +72,8 @@ async def _reach(startup: Startup, url: Url, offline_is_fine: bool) -> Finding:
     """Resolve, judge, connect and verify as the proxy would. No request is sent."""
     guard = Proxy(startup, Authority.generate()).guard
     state = guard.begin_tunnel(NOBODY, Tunnel(url.host, url.port))
-    state.url = url
+    is_opaque = judge(guard.config.snapshot, state.request).opaque
+    state.url = replace(url, tls=False) if is_opaque else url  # it may be SSH, or have a CA of its own
     name = url.host.authority(url.port)
     try:
         link = await guard.gate.connect(state)

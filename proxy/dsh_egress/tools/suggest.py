@@ -9,7 +9,7 @@ from typing import NamedTuple
 from dsh_egress.model import dsh
 from dsh_egress.model.act import READ, Act, Deed
 from dsh_egress.model.addresses import Kind, known_addresses, readings
-from dsh_egress.model.decision import Grant
+from dsh_egress.model.grant import Grant
 from dsh_egress.model.host import Host, parse_authority, parse_host
 from dsh_egress.model.record import Record
 from dsh_egress.model.request import Request

@@ -55,7 +55,9 @@ class Account:
 
     def spawn(self, *argv, env=None, **options):
         if self.uid:
-            subprocess.run(["chown", "-hR", f"{self.uid}:{self.uid}", self.home], check=True)
+            subprocess.run(
+                ["chown", "-hR", f"{self.uid}:{self.uid}", self.home], capture_output=True
+            )  # files come and go
             options |= {"user": self.uid, "group": self.uid, "extra_groups": []}
         options = {"cwd": self.work, "stdin": subprocess.DEVNULL, "start_new_session": True} | options
         self._processes.append(subprocess.Popen(list(map(str, argv)), env=self.env | (env or {}), **options))

@@ -2,7 +2,7 @@
 
 A network namespace does not cover sockets that have a path. Landlock can, but it forbids mounts, which DSH's
 own sandbox needs. So each connect(2) comes here. We make the call ourselves, on a copy of the socket and of the
-address, since the caller could change either once we had looked.
+address, since the caller could change either once we had looked. TCP ports are shown to dialled_ports.py on the way.
 """
 
 import contextlib
@@ -14,9 +14,12 @@ import re
 import socket
 import struct
 from dataclasses import dataclass
+from ipaddress import IPv4Address, IPv6Address
 from pathlib import Path
 
 from dsh_egress.sandbox.linux import kernel, seccomp
+from dsh_egress.sandbox.linux.dialled_ports import DialledPorts
+from dsh_egress.sandbox.linux.network import HOST_LOOPBACK
 
 _RECEIVE, _SEND, _IS_WAITING = 0xC0502100, 0xC0182101, 0x80082102  # SECCOMP_IOCTL_NOTIF_*
 _CALL = struct.Struct("QIIiIQ6Q")
@@ -26,6 +29,7 @@ _LONGEST_ADDRESS = 128
 _NOT_YET = (errno.EINPROGRESS, errno.EALREADY, errno.EAGAIN)
 _OWN_DESCRIPTOR = re.compile(r"^/(?:proc/(?:self|thread-self)|dev)/fd/(\d+)")
 _PRUNE_AT = 256
+_INET, _INET6 = struct.pack("H", socket.AF_INET), struct.pack("H", socket.AF_INET6)
 
 
 def is_available() -> bool:
@@ -48,11 +52,14 @@ class _Connect:
     address: bytes
     blocks: bool
     tries: int = 0
+    loopback_port: int = 0
+    is_for_host: bool = False
+    """It has been turned from the command's loopback to the host's."""
 
 
 class ConnectSupervisor:
-    def __init__(self, listener: int, shared: list[Path]) -> None:
-        self._listener = listener
+    def __init__(self, listener: int, shared: list[Path], ports: DialledPorts) -> None:
+        self._listener, self._ports = listener, ports
         self._listens = {(convention.architecture, convention.listen) for convention in seccomp.conventions()}
         self._shared = shared
         # Each is held open, so that its inode's number cannot pass to a socket of the host's.
@@ -108,6 +115,12 @@ class ConnectSupervisor:
         connect.descriptors.append(sock)
         connect.blocks = os.get_blocking(sock)
         connect.address = address = kernel.read_memory(thread, pointer, size)
+        if host := _ip_address_in(address):
+            port = int.from_bytes(address[2:4])
+            if host.is_loopback or host.is_unspecified:
+                connect.loopback_port = port
+            elif host.version == 4 and port not in self._ports.open and _kind_of(sock) == socket.SOCK_STREAM:
+                self._ports.open_at_gateway(str(host), port)
         if address[:2] != struct.pack("H", socket.AF_UNIX) or address[2:3] in (b"", b"\0"):
             return  # the network namespace confines every other kind of address
         file = _open_as(thread, os.fsdecode(address[2:].partition(b"\0")[0]))
@@ -119,9 +132,8 @@ class ConnectSupervisor:
     def _may_reach(self, descriptor: int, target: os.stat_result) -> bool:
         if _identity(target) in self._own:
             return True
-        with socket.socket(fileno=os.dup(descriptor)) as sock:
-            if sock.type == socket.SOCK_DGRAM:
-                return True  # it could send without connecting, so the host's are masked instead
+        if _kind_of(descriptor) == socket.SOCK_DGRAM:
+            return True  # it could send without connecting, so the host's are masked instead
         return any(_identity(path.stat()) == _identity(target) for path in self._shared if path.is_socket())
 
     def _try(self, connect: _Connect) -> None:
@@ -136,10 +148,17 @@ class ConnectSupervisor:
         error = ctypes.get_errno() if failed else 0
         os.set_blocking(sock, connect.blocks)
         connect.tries += 1
-        if not (connect.blocks and error in _NOT_YET):
-            self._finish(connect, 0 if error == errno.EISCONN and connect.tries > 1 else error)
-        elif connect.tries == 1:
+        if error in _NOT_YET and connect.tries == 1 and (connect.blocks or connect.loopback_port):
             self._try(connect)  # a handshake within the machine is over already
+        elif error == errno.ECONNREFUSED and connect.loopback_port and self._ports.leads_to_host(connect.loopback_port):
+            connect.address, connect.is_for_host = _to_host_loopback(connect.address), True
+            connect.tries = connect.loopback_port = 0
+            self._try(connect)
+        elif error in _NOT_YET and not connect.blocks:
+            self._finish(connect, errno.EINPROGRESS if connect.tries > 1 else error)
+        elif error not in _NOT_YET:
+            error = 0 if error == errno.EISCONN and connect.tries > 1 else error
+            self._finish(connect, errno.ECONNREFUSED if error and connect.is_for_host else error)
         else:
             self.waiting.append(connect)
 
@@ -151,6 +170,27 @@ class ConnectSupervisor:
     def _reply(self, call: int, error: int, flags: int) -> None:
         with contextlib.suppress(OSError):  # the caller has gone
             fcntl.ioctl(self._listener, _SEND, struct.pack("QqiI", call, 0, -error, flags))
+
+
+def _kind_of(descriptor: int) -> int:
+    with socket.socket(fileno=os.dup(descriptor)) as sock:
+        return sock.type
+
+
+def _ip_address_in(address: bytes) -> IPv4Address | IPv6Address | None:
+    """From a struct sockaddr."""
+    if address[:2] == _INET and len(address) >= 8:
+        return IPv4Address(address[4:8])
+    if address[:2] == _INET6 and len(address) >= 24:
+        host = IPv6Address(address[8:24])
+        return host.ipv4_mapped or host
+    return None
+
+
+def _to_host_loopback(address: bytes) -> bytes:
+    if address[:2] == _INET:
+        return address[:4] + HOST_LOOPBACK.packed + address[8:]
+    return address[:8] + HOST_LOOPBACK.ipv6_mapped.packed + address[24:]
 
 
 def _identity(status: os.stat_result) -> tuple[int, int]:

@@ -11,19 +11,18 @@ import dns.rdataclass
 import dns.rdatatype
 import dns.rrset
 
-from dsh_egress.model.addresses import known_addresses
+from dsh_egress.model.addresses import STAND_INS, known_addresses
 from dsh_egress.model.host import Host, Malformed, host_of, parse_host
-from dsh_egress.sandbox.linux.network import FAKE_ADDRESSES
+from dsh_egress.sandbox.linux.network import HOST_LOOPBACK
 
-_FIRST = 256  # below it lie the two ends of the veth pair
 _TTL = 60
 
 
 class FakeDns:
-    def __init__(self, size: int = 65536) -> None:
+    def __init__(self, size: int = STAND_INS.num_addresses - 1) -> None:
         self._size = size
         self._addresses: dict[Host, IPv4Address] = {}  # least recently asked for first
-        self._hosts: dict[IPv4Address, Host] = {}
+        self._hosts = {HOST_LOOPBACK: Host("localhost")}
 
     def host_at(self, address: IPv4Address) -> Host:
         """What a connection to this address is for: the name that was asked for, or else the address itself."""
@@ -54,6 +53,6 @@ class FakeDns:
             if len(self._addresses) == self._size:
                 address = self._addresses.pop(next(iter(self._addresses)))
             else:
-                address = FAKE_ADDRESSES[_FIRST + len(self._addresses)]
+                address = STAND_INS[1 + len(self._addresses)]
         self._addresses[host], self._hosts[address] = address, host
         return address

@@ -62,7 +62,7 @@ def build(view: View) -> None:
         kernel.bind(f"/proc/self/fd/{descriptor}", OWN / name)
         os.close(descriptor)
     for number, (path, data) in enumerate(view.replaced.items()):
-        if not path.exists() and path.is_relative_to(RUN):  # resolv.conf is often a link into /run
+        if not path.exists() and any(map(path.is_relative_to, view.private)):  # resolv.conf often links into /run
             path.parent.mkdir(parents=True, exist_ok=True)
             path.touch()
         if path.exists():
@@ -136,4 +136,7 @@ def _pin(entries: set[Path]) -> None:
         source = nothing if stat.S_ISDIR(os.fstat(descriptor).st_mode) else os.devnull
         kernel.mount(source, f"/proc/self/fd/{descriptor}", flags=kernel.MS_BIND)
         os.close(descriptor)
-    kernel.mount("tmpfs", hidden, "tmpfs", kernel.MS_RDONLY)
+    kernel.mount("tmpfs", hidden, "tmpfs", options="mode=755")
+    for entry in Path("/").iterdir():  # Codex's sandbox finds the copy in the mount table, and needs its paths to exist
+        (hidden / entry.name).symlink_to(os.path.relpath(entry, hidden))
+    kernel.mount("", hidden, flags=kernel.MS_REMOUNT | kernel.MS_BIND | kernel.MS_RDONLY)

@@ -45,7 +45,8 @@ class Listeners:
     web_port: int | None
     """The published port that is `dsh web`'s."""
     at_gateway: list[socket.socket] = field(default_factory=list)
-    """For programs that ignore the proxy variables. This and the next hold those not yet served."""
+    """For programs that ignore the proxy variables. This and the next hold those not yet served. Both are needed
+    only where the kernel does not let us follow what the command dials."""
     at_loopback: list[socket.socket] = field(default_factory=list)
     """For granted services on the host's loopback."""
 
@@ -67,13 +68,17 @@ class Listeners:
 
     def open_for(self, policy: Policy) -> None:
         """Add what this policy needs. A listener that it no longer needs stays, and refuses."""
+        granted = granted_loopback_ports(policy) - {*self.inside_ports, *self.inside_ports.values()}
+        if self.namespaces.ports.is_followed:
+            self.namespaces.ports.grant(granted)
+            return
         urls = [*self.setup.deepseek, *filter(None, [self.setup.collector])]
         named = {port for rule in policy.base.allow_rules for port in rule.ports or ()}
         for port in [*_USUAL_PORTS, *(url.port for url in urls), *sorted(named)[:_MOST_PORTS]]:
             if (True, port) not in self._open:
                 self._open.add((True, port))
                 self.at_gateway.append(self.listen(True, socket.AF_INET, "0.0.0.0", port))
-        for port in granted_loopback_ports(policy) - {port for at_gateway, port in self._open if not at_gateway}:
+        for port in sorted(granted - {port for at_gateway, port in self._open if not at_gateway})[:_MOST_PORTS]:
             self._open.add((False, port))
             for family, address in LOOPBACKS:
                 try:
@@ -83,6 +88,6 @@ class Listeners:
                         say(f"the command uses port {port} itself, so the host's is reachable only through the proxy")
 
     def close(self) -> None:
-        for sock in (self.dns, *self.published, *self.at_gateway, *self.at_loopback):
+        for sock in (self.dns, *self.published, *self.at_gateway, *self.at_loopback, self.namespaces.ports.proxys_end):
             sock.close()
         self.namespaces.close()

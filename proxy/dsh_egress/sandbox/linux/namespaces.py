@@ -19,6 +19,7 @@ from dsh_egress.sandbox.command import Command
 from dsh_egress.sandbox.linux import (
     connect_supervisor,
     filesystem,
+    firefox,
     host_sockets,
     kernel,
     network,
@@ -26,6 +27,7 @@ from dsh_egress.sandbox.linux import (
     seccomp,
     system_files,
 )
+from dsh_egress.sandbox.linux.dialled_ports import DialledPorts, PortChannel, open_host_tables
 from dsh_egress.sandbox.linux.inotify import Inotify
 from dsh_egress.sandbox.linux.masks import Inside, Masks
 from dsh_egress.sandbox.linux.moves import Moves
@@ -51,11 +53,12 @@ class NamespaceProcess:
     def __init__(self, confinement: Confinement, command: Command, unwanted: list[socket.socket]) -> None:
         """`unwanted` are the caller's, and are closed in the new process."""
         self._channel, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        self.ports = PortChannel()
 
         def work() -> None:
-            for sock in (self._channel, *unwanted):
+            for sock in (self._channel, self.ports.proxys_end, *unwanted):
                 sock.close()
-            _own_namespaces(theirs, confinement, command)
+            _own_namespaces(theirs, self.ports, confinement, command)
 
         self.pid = fork(work)
         theirs.close()
@@ -98,19 +101,26 @@ def view_for(
     def with_other_paths(paths: list[Path]) -> list[Path]:
         return paths + [other for path in paths for other in other_paths.through_mounts(path.resolve(), mounts)]
 
+    replaced = system_files.replacements(files, os.environ)
+    for path in firefox.policy_paths():
+        replaced[path] = firefox.policy(filesystem.OWN / firefox.CERTIFICATE, path)
+        if not path.exists():  # a file can be added only to a copy of its directory
+            private.append(path.parent)
+            kept += filter(Path.exists, path.parent.iterdir())
+
     return filesystem.View(
         private,
         kept,
         sockets | set(with_other_paths(hidden)),
         with_other_paths(read_only),
         shared_site_packages(),
-        system_files.replacements(files, os.environ),
+        replaced,
         files,
         own_sockets,
     )
 
 
-def _own_namespaces(channel: socket.socket, confinement: Confinement, command: Command) -> None:
+def _own_namespaces(channel: socket.socket, ports: PortChannel, confinement: Confinement, command: Command) -> None:
     cwd, run_directory = os.getcwd(), confinement.run_directory
     shared = [path.resolve() for path in (*confinement.shared_sockets, *confinement.view.own_sockets.values())]
     try:
@@ -118,7 +128,8 @@ def _own_namespaces(channel: socket.socket, confinement: Confinement, command: C
         mirrors = run_directory.mirrors(confinement.inventory)
         masks = Masks(confinement.inventory, mirrors, confinement.state_dir, run_directory.path, shared)
         host_root, socket_table = os.open("/", os.O_PATH), os.open("/proc/net/unix", os.O_RDONLY)
-        _enter_user_namespace()
+        host_tables = open_host_tables()
+        enter_user_namespace()
         networks = network.create()
         os.unshare(os.CLONE_NEWNS | os.CLONE_NEWPID | os.CLONE_NEWIPC)
         kernel.hide_memory()
@@ -139,15 +150,18 @@ def _own_namespaces(channel: socket.socket, confinement: Confinement, command: C
             return  # init has said why
         kernel.mount("", inside.path(Path("/")), flags=kernel.MS_REC | kernel.MS_SHARED)  # into DSH's sandbox too
     except OSError as error:
-        raise _cannot_confine(error) from None
-    connections = connect_supervisor.ConnectSupervisor(listeners[0], shared) if listeners else None
+        raise cannot_confine(error) from None
+    connections = None
+    if listeners:
+        dialled = DialledPorts(ports, networks[1], host_tables)
+        connections = connect_supervisor.ConnectSupervisor(listeners[0], shared, dialled)
     supervisor = Supervisor(init, channel, networks, inside, events, masks, moves, connections, socket_table, shared)
     ours.send(b"+")
     supervisor.run()
     run_directory.remove()
 
 
-def _enter_user_namespace() -> None:
+def enter_user_namespace() -> None:
     uid, gid = os.geteuid(), os.getegid()
     os.unshare(os.CLONE_NEWUSER)
     for name, text in (("setgroups", "deny"), ("uid_map", f"{uid} {uid} 1"), ("gid_map", f"{gid} {gid} 1")):
@@ -171,7 +185,7 @@ def _become_init(parent: socket.socket, parents_end: socket.socket, cwd: str, co
     except ConnectionError:
         os._exit(2)
     except OSError as error:
-        raise _cannot_confine(error) from None
+        raise cannot_confine(error) from None
     _close_ways_out()
     command.start()
 
@@ -194,7 +208,7 @@ def _sysctl(name: str) -> str:
         return ""
 
 
-def _cannot_confine(error: OSError) -> UserError:
+def cannot_confine(error: OSError) -> UserError:
     if _sysctl("kernel.apparmor_restrict_unprivileged_userns") == "1":
         fix = (
             "AppArmor restricts user namespaces here, as on Ubuntu 24.04. Install the profile "

@@ -8,13 +8,14 @@ import contextlib
 import os
 import socket
 import struct
-from ipaddress import IPv4Network
+from ipaddress import IPv4Address
 from pathlib import Path
 
 from dsh_egress.messages import say
 
-FAKE_ADDRESSES = IPv4Network("198.18.0.0/15")
-GATEWAY, INSIDE = FAKE_ADDRESSES[1], FAKE_ADDRESSES[2]
+GATEWAY, INSIDE = IPv4Address("198.18.0.1"), IPv4Address("198.18.0.2")
+HOST_LOOPBACK = IPv4Address("198.18.0.127")
+"""At the gateway, this stands for the host's localhost."""
 
 _LOOPBACK, _VETH = 1, 2  # interface indexes
 _NEWLINK, _NEWADDR, _NEWROUTE = 16, 20, 24
@@ -27,6 +28,9 @@ class Namespace:
         self.descriptor = os.open("/proc/self/ns/net", os.O_RDONLY)
         self._netlink = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE)
         self.ask(_NEWLINK, _CHANGE, _link(_LOOPBACK, up=True))
+
+    def take_every_address(self) -> None:
+        self.ask(_NEWROUTE, _CREATE, _default_route(scope=254, kind=2) + _attribute(4, struct.pack("I", _LOOPBACK)))
 
     def ask(self, kind: int, flags: int, body: bytes) -> None:
         """One rtnetlink(7) request."""
@@ -63,7 +67,7 @@ def create() -> tuple[Namespace, Namespace]:
             _NEWADDR, _CREATE, struct.pack("BBBBI", socket.AF_INET, 30, 0, 0, _VETH) + _attribute(2, address.packed)
         )
     inside.ask(_NEWROUTE, _CREATE, _default_route(scope=0, kind=1) + _attribute(5, GATEWAY.packed))
-    gateway.ask(_NEWROUTE, _CREATE, _default_route(scope=254, kind=2) + _attribute(4, struct.pack("I", _LOOPBACK)))
+    gateway.take_every_address()
     return inside, gateway
 
 

@@ -6,6 +6,19 @@ from pathlib import Path
 
 DIRECTORY = "pki"
 """In the run's directory. It is mounted over ~/.pki."""
+# Chromium opens the database for writing, which fails in DSH's sandbox. So that module is not `critical`, and a second
+# opens it for reading. NSS would overwrite the second's parameters if it found "internal" there in lower case.
+_MODULES = """\
+library=
+name=NSS Internal PKCS #11 Module
+NSS=Flags=internal slotParams=(1={{slotFlags=[ECC,RSA,RANDOM,SHA1,SHA256,SHA512,AES,SSL,TLS]}})
+
+library=
+name=dsh-egress
+parameters=configdir='sql:{directory}' flags=readOnly
+NSS=Flags=Internal slotParams=(1={{slotFlags=[ECC,RSA,RANDOM,SHA1,SHA256,SHA512,AES,SSL,TLS]}})
+
+"""
 _LIBRARY = "libnss3.so"
 _TRUSTED_FOR_TLS = b"C,,"
 
@@ -44,4 +57,5 @@ def write_database(run_directory: Path, certificate: bytes) -> None:
         or nss.CERT_ChangeCertTrust(database, parsed, trust)
     )
     if not failed:
+        (private / "pkcs11.txt").write_text(_MODULES.format(directory=users_directory() / private.name))
         private.rename(run_directory / DIRECTORY / private.name)

@@ -7,6 +7,7 @@ from collections.abc import Coroutine
 from functools import partial
 from ipaddress import IPv4Address
 
+from dsh_egress.guard import tunnels
 from dsh_egress.guard.state import FlowState, Tunnel
 from dsh_egress.model import limits
 from dsh_egress.model.host import Host, Malformed
@@ -16,8 +17,10 @@ from dsh_egress.model.verdict import Reason, refusal
 from dsh_egress.net.relay import relay
 from dsh_egress.net.wire import Wire
 from dsh_egress.sandbox import web_guard
+from dsh_egress.sandbox.linux.dialled_ports import MOST_LISTENERS
 from dsh_egress.sandbox.linux.fake_dns import FakeDns
 from dsh_egress.sandbox.linux.listeners import LOOPBACKS, Listeners, publish
+from dsh_egress.sandbox.linux.network import INSIDE
 from dsh_egress.server.host import Server
 
 
@@ -31,6 +34,7 @@ class ListenerService:
         loop = asyncio.get_running_loop()
         self._listeners.dns.setblocking(False)
         loop.add_reader(self._listeners.dns.fileno(), self._answer_query)
+        loop.add_reader(self._listeners.namespaces.ports.proxys_end.fileno(), self._on_dialled)
         await self._let_visitors_in(self._listeners.published)
         await self._listen()
         self._proxy.on_policy.append(self._follow_policy)
@@ -60,6 +64,20 @@ class ListenerService:
             await self._server.listen(self._listeners.at_gateway.pop(), self._by_fake_address)
         while self._listeners.at_loopback:
             await self._server.listen(self._listeners.at_loopback.pop(), _to_localhost)
+
+    def _on_dialled(self) -> None:
+        with contextlib.suppress(OSError):
+            address, port, listener = self._listeners.namespaces.ports.receive()
+            if listener:
+                self._spawn(self._server.listen(listener, self._by_fake_address))
+            elif address != "localhost":
+                why = f"The command has dialled over {MOST_LISTENERS} ports without the proxy variables."
+                state = self._proxy.guard.begin_tunnel(Client(str(INSIDE)), self._by_fake_address(address, port))
+                state.verdict, state.is_finished = refusal(Reason.LIMIT_EXCEEDED, why), True
+                self._proxy.guard.finish(state)
+            elif port not in self._proxy.config.snapshot.machine.own_ports:
+                tunnel = _to_localhost(address, port)
+                self._spawn(tunnels.record_closed_port(self._proxy.guard, Client("127.0.0.1"), tunnel))
 
     def _by_fake_address(self, address: str, port: int) -> Tunnel:
         return Tunnel(self._fake_dns.host_at(IPv4Address(address)), port)

@@ -15,11 +15,7 @@ from dsh_egress.sandbox import trust
 from dsh_egress.sandbox.linux.network import GATEWAY
 
 _SSH_CONFIG = Path("/etc/ssh/ssh_config")
-_JDKS_IN_HOME = (
-    *(".sdkman/candidates/java/*", ".jdks/*", ".gradle/jdks/*", ".asdf/installs/java/*"),
-    *(".local/share/mise/installs/java/*", ".conda/envs/*/lib/jvm"),
-    *(f"{root}/envs/*/lib/jvm" for root in ("anaconda3", "miniconda3", "miniforge3", "micromamba")),
-)
+_JDKS_IN_HOME = (".sdkman/candidates/java/*", ".jdks/*", ".gradle/jdks/*", ".asdf/installs/java/*")
 
 
 def replacements(files: Mapping[str, bytes], environ: Mapping[str, str]) -> dict[Path, bytes]:
@@ -54,10 +50,9 @@ def _with_this_user(passwd: Path) -> dict[Path, bytes]:
 
 
 def _java_stores(environ: Mapping[str, str]) -> Iterator[Path]:
+    """For a JVM that is started without our JAVA_TOOL_OPTIONS."""
     homes = [environ.get("JAVA_HOME", ""), *glob.glob("/usr/lib/jvm/*")]
     homes += [str(path) for pattern in _JDKS_IN_HOME for path in Path.home().glob(pattern)]
-    if prefix := environ.get("CONDA_PREFIX"):
-        homes.append(f"{prefix}/lib/jvm")
     if java := shutil.which("java"):
         homes.append(str(Path(java).resolve().parent.parent))
     for home in filter(None, homes):
