@@ -28,3 +28,8 @@ def test_only_the_mitm_folder_touches_mitmproxys_proxy_core_or_fakes_an_import()
     pattern = r"sys\.modules\[\"|sys\.meta_path|mitmproxy\.proxy\b(?!\.layers  # noqa| import server_hooks)"
     users = {path.parent.name for path in PACKAGE.rglob("*.py") if re.search(pattern, path.read_text())}
     assert users == {"mitm"}
+
+
+def test_serve_loads_no_package_that_the_security_page_calls_unreached():
+    script = "import sys, dsh_egress.server.serve; print(*{'tornado', 'msgpack'} & set(sys.modules))"
+    assert subprocess.run([sys.executable, "-c", script], capture_output=True, check=True).stdout == b"\n"

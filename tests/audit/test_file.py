@@ -12,7 +12,7 @@ def ports(path):
 
 
 def test_two_writers_rotate_one_log_and_the_oldest_files_go(tmp_path):
-    writers = [AuditFile(tmp_path / "log", 1000) for _ in range(2)]
+    writers = [AuditFile(tmp_path / "log", 4000) for _ in range(2)]
     for number in range(300):
         writers[number % 2].append(LINE % number)
     kept = ports(tmp_path / "log")

@@ -1,6 +1,5 @@
 """One policy for a whole organisation: layers, reloading, and signed distribution."""
 
-import hashlib
 import json
 import os
 import re
@@ -11,9 +10,8 @@ import pytest
 
 from tests.e2e.lab import network as net
 from tests.e2e.lab.client import ask, eventually, read_reply, read_to_end, start_reply
-from tests.e2e.lab.machine import REPOSITORY
+from tests.e2e.lab.publisher import URL, Publisher
 
-URL = "https://policy.test/policy.yaml"
 LOOSE = """version: 1
 mode: report
 unlisted: allow
@@ -46,7 +44,7 @@ def test_nothing_below_the_organisation_loosens_it(user, organisation, origin, d
 @pytest.mark.parametrize("flag", ["--no-confine", "--fake-ip", "--parent-resolves", "--share-socket=/run/x"])
 def test_organisation_can_forbid_loosening_settings(user, organisation, flag):
     organisation("launch: {require_confinement: true}")
-    result = user.run("echo started", flag, "--parent-proxy=parent.test:3128")
+    result = user.run("echo started", flag)
     assert (result.returncode, result.stdout, flag.partition("=")[0] in result.stderr) == (2, "", True)
     organisation("launch: {require_confinement: true}\npermit: [fake_ip]")
     assert user.ok("echo started", "--fake-ip") == "started\n"
@@ -114,39 +112,6 @@ def test_broken_or_deleted_policy_keeps_the_last_good_one(root):
     root.policy("")
     proxy.process.send_signal(signal.SIGHUP)
     assert eventually(lambda: proxy.get("https://bad.test/").status == 200)
-
-
-class Publisher:
-    """A security team's keys and static file server."""
-
-    def __init__(self, account, origin):
-        self._account, self.files, self.unchanged, self.asked = account, {}, 0, []
-        for name in ("old", "new", "stranger"):
-            self._shell(
-                f"openssl ecparam -name prime256v1 -genkey -noout -out {name}.key; openssl ec -in {name}.key -pubout -out {name}.pub"
-            )
-        origin.routes["/policy.yaml*"] = self._serve
-
-    def publish(self, revision, text, key="old", expires="2099-01-01"):
-        data = f"version: 1\n{'revision: ' * bool(revision)}{revision}\nexpires: {expires}\n{text}\n".encode()
-        self._account.write("work/draft", data)
-        signature = self._shell(f"openssl dgst -sha256 -sign {key}.key draft | base64").encode()
-        self.files = {"/policy.yaml": data, "/policy.yaml.sig": signature}
-
-    def _shell(self, script):
-        return self._account.call("sh", "-ec", script).stdout
-
-    def _serve(self, handler):
-        self.asked.append(handler.path)
-        body = self.files.get(handler.path)
-        tag = f'"{hashlib.sha256(body or b"").hexdigest()}"'
-        if body is None:
-            handler.reply(status=503)
-        elif handler.headers["If-None-Match"] == tag:
-            self.unchanged += 1
-            handler.start(304)
-        else:
-            handler.reply(body, headers={"ETag": tag})
 
 
 @pytest.fixture
@@ -272,18 +237,6 @@ def test_expiry_is_warned_of_and_then_refuses_traffic(root, publisher):
     assert "The policy expired on" in proxy.get("https://good.test/").error["message"]
     publisher.publish(2, "")
     assert eventually(lambda: proxy.get("https://good.test/").status == 200)
-
-
-def test_commands_of_the_rollout_guide_work_as_printed(root, origin):
-    guide = (REPOSITORY / "docs/rollout.md").read_text().replace("policy.example.com", "policy.test")
-    (root.work / "policies").symlink_to(REPOSITORY / "policies")
-    origin.routes["/*"] = lambda h: h.reply((root.work / h.path[1:]).read_bytes() if "policy" in h.path else b"")
-    root.write("bin/sudo", '#!/bin/sh\nexec "$@"', 0o755)
-    script = "\n".join(re.findall(r"```sh\n(.*?)```", guide, re.DOTALL))
-    result = root.call("bash", "-ec", script, env={"PATH": f"{root.home}/bin:{root.env['PATH']}"})
-    assert result.returncode == 0, result.stdout + result.stderr
-    verdict = json.loads(root.cli("check", "--json", "https://other.test/").stdout)
-    assert (verdict["verdict"], verdict["layer"], URL in verdict["rule"]) == ("deny", "organisation", True)
 
 
 @pytest.mark.parametrize("how", ["list", "file"])

@@ -35,6 +35,6 @@ def world(tmp_path, monkeypatch, origin, origins_ca):
     monkeypatch.setattr(limits, "SPARE_HOSTS", 0)
     monkeypatch.chdir(tmp_path)
     origins_ca.cert_pem.write_to_path(tmp_path / "roots.pem")
-    made = World(tmp_path, origin, tmp_path / "roots.pem", monkeypatch)
+    made = World(tmp_path, origin, monkeypatch)
     yield made
     made.close()

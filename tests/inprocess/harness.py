@@ -48,11 +48,11 @@ class Redirected(socket.socket):
 
 
 class World:
-    def __init__(self, home, origin, roots, monkeypatch):
+    def __init__(self, home, origin, monkeypatch):
         self.home, self.origin, self.names, self.dialled = home, origin, Names(), []
         self.now, self.told = time.time(), []
         self.setenv = monkeypatch.setenv
-        self._roots, self._running = roots, []
+        self._running = []
         monkeypatch.setattr(aiohappyeyeballs, "start_connection", self._dial)
 
     def write(self, name, text):
@@ -65,7 +65,7 @@ class World:
         return self.write(".config/dsh-egress/policy.yaml", f"version: 1\n{text}\n")
 
     def startup(self, **flags):
-        settings = load_settings({"state_dir": self.home / "state", "trust": [self._roots]} | flags)
+        settings = load_settings({"state_dir": self.home / "state"} | flags)
         return load_startup(settings, tell=self.told.append)
 
     def assemble(self, checks=CHECKS, **flags):

@@ -77,8 +77,8 @@ def test_open_redirect_on_a_named_host_cannot_spend_lookups_past_the_budget(worl
     assert (reply.reason, world.names.queries) == ("redirect_denied", ["named.test"])
 
 
-def test_workers_share_one_ledger():
-    ledger = Ledger(is_shared=True)
+def test_workers_share_one_ledger(tmp_path):
+    ledger = Ledger(tmp_path)
     if not (child := os.fork()):
         os._exit(ledger.spend(1, 60, 100, 1e9))
     os.waitpid(child, 0)

@@ -13,7 +13,7 @@ from dsh_egress.addons import CHECKS
 from dsh_egress.config import clients
 from dsh_egress.guard.check import Check
 from dsh_egress.model import limits
-from dsh_egress.model.request import Client
+from dsh_egress.model.client import Client
 from dsh_egress.model.verdict import Refused
 from tests.e2e.lab.client import ask, eventually, read_reply, read_to_end
 from tests.e2e.lab.network import PRIVATE, PUBLIC, SECOND

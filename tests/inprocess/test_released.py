@@ -37,7 +37,7 @@ def test_stored_signed_policy_serves_while_its_server_is_away(world):
 
 
 def test_clients_file_names_its_client():
-    assert list(read_clients([], SAMPLES / "clients").logins.values()) == ["ci"]
+    assert [login.name for login in read_clients([], SAMPLES / "clients").logins.values()] == ["ci"]
 
 
 def test_ca_is_kept(tmp_path):

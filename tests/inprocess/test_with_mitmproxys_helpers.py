@@ -6,7 +6,7 @@ from mitmproxy.proxy.layers import http as hooks
 from mitmproxy.test import taddons, tflow
 
 from dsh_egress.addons import Destinations, Identity, Redirects
-from dsh_egress.model.request import Client
+from dsh_egress.model.client import Client
 
 
 def drive(world, check, flow, hook):

@@ -54,7 +54,7 @@ def test_every_error_is_reported_with_its_line_and_fix():
         ("version: 1\nallow: [{host: a.test, paths: }]", "`paths` is empty"),
         ("version: 1\nallow: [{host: a.test, ports: []}]", "`ports` is empty"),
         ("version: 1\nallow: [a.test:99999]", "65535"),
-        ("version: 1\nallow: ['a*.test']", "whole first label"),
+        ("version: 1\nallow: ['a*.test']", "the last two none"),
         ("version: 1\nallow: [{host: a.test, paths: [x]}]", 'write "/x"'),
         ("version: 1\nallow: [{host: a.test, inspect: false, paths: [/x]}]", "cannot be checked"),
         ("version: 1\nallow: [{host: '*.deepseek.com', inspect: false}]", "model API"),

@@ -22,11 +22,16 @@ class Credentials(Check):
 
     def _fill_in(self, state: FlowState, held: set[bytes], fields: Fields, on_loopback: bool) -> Fields:
         snapshot, url = self.guard.config.snapshot, state.url
-        known = {name: snapshot.vault.by_placeholder[name] for name in held if name in snapshot.vault.by_placeholder}
+        known, at_home = snapshot.vault.behind(held, state.client), {}
         if state.request.method != "TRACE":  # which is answered with the request's own headers
-            bound = snapshot.policy.secrets_bound_to(url.host, url.port)
-            at_home = {name: one for name, one in known.items() if one.may_fill(url, on_loopback, one.name in bound)}
-            fields = fill_in(fields, at_home)
-        left = placeholders_in(fields, url.target.encode())
+            bound = snapshot.policy.for_client(state.client).secrets_bound_to(url.host, url.port)
+            own = {name: one for name, one in known.items() if one.is_for(state.client)}
+            at_home = {name: one for name, one in own.items() if one.may_fill(url, on_loopback, one.name in bound)}
+        filled = fill_in(fields, at_home)
+        changed = placeholders_in(
+            tuple(before for before, after in zip(fields, filled, strict=True) if before != after)
+        )
+        left = placeholders_in(filled, url.target.encode())
+        state.credentials = tuple(sorted({secret.name for name, secret in at_home.items() if name in changed}))
         state.unfilled = tuple(sorted({secret.name for name, secret in known.items() if name in left}))
-        return fields
+        return filled

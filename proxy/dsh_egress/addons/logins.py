@@ -20,7 +20,8 @@ class Logins(Check):
         if self.guard.secrets.dsh_has_saved_a_key():
             await config.reload_secrets()
         url, snapshot = state.url, config.snapshot
-        bound = snapshot.policy.secrets_bound_to(url.host, url.port)
+        bound = snapshot.policy.for_client(state.client).secrets_bound_to(url.host, url.port)
         held = [login for login in snapshot.vault.logins if login.belongs_to(url) or login.name in bound]
-        if held and has_foreign_login(held, url, flow.request.data.headers.fields, state.to_model):
+        own = [login for login in held if login.is_for(state.client)]
+        if held and has_foreign_login(own, url, flow.request.data.headers.fields, state.to_model):
             state.request = replace(state.request, has_foreign_login=True)

@@ -99,7 +99,7 @@ class Tripwire(Check):
 
     def _may_go_anywhere(self, state: FlowState, secret: Secret) -> bool:
         """Whether it may stand in any part of this request."""
-        policy, url = self.guard.config.snapshot.policy, state.url
+        policy, url = self.guard.config.snapshot.policy.for_client(state.client), state.url
         if secret.source == USER_ID_SOURCE:  # where the policy lets identity or telemetry through
             return not (policy.strips_headers and policy.blocks_telemetry) or url.host in policy.collectors
         if secret.by_shape and self.guard.issued.was_for(secret.value, url.host):

@@ -26,6 +26,9 @@ _KEYS: list[object] = [
     "revision",
     "confirmed",
     "expires",
+    "rejected",
+    "ca_expires",
+    "backlog",
 ]
 _COLUMN = {key: column for column, key in enumerate(_KEYS)}
 
@@ -52,8 +55,8 @@ class Metrics:
     def set_connections(self, count: int) -> None:
         self._row[_COLUMN["connections"]] = count
 
-    def set_policy(self, revision: int, confirmed_at: float, expires_at: float) -> None:
-        for key, value in (("revision", revision), ("confirmed", confirmed_at), ("expires", expires_at)):
+    def set_gauges(self, **values: float) -> None:
+        for key, value in values.items():
             self._row[_COLUMN[key]] = value
 
     def _column(self, key: object) -> list[float]:
@@ -71,7 +74,9 @@ class Metrics:
         for key in _DECISIONS:
             decisions.add_metric(key, sum(self._column(key)))
         yield decisions
-        moved = CounterMetricFamily("dsh_egress_bytes", "Body bytes, out to origins and in.", labels=["direction"])
+        moved = CounterMetricFamily(
+            "dsh_egress_bytes", "Requests to origins, and bodies from them.", labels=["direction"]
+        )
         for direction in ("out", "in"):
             moved.add_metric([direction], sum(self._column(direction)))
         yield moved
@@ -86,6 +91,12 @@ class Metrics:
             "policy_revision": ("The lowest among the workers; 0 if none.", min(self._column("revision"))),
             "policy_age_seconds": ("Since it was loaded, or its server vouched for it.", time.time() - confirmed),
             "policy_expiry_timestamp_seconds": ("0 if it does not expire.", min(self._column("expires"))),
+            "policy_rejected": (
+                "1 while the newest version of a policy is not in force.",
+                max(self._column("rejected")),
+            ),
+            "ca_expiry_timestamp_seconds": ("When the proxy will stop.", max(self._column("ca_expires"))),
+            "sink_backlog_bytes": ("Of the log, for the sink that is furthest behind.", max(self._column("backlog"))),
         }
         for name, (description, value) in gauges.items():
             yield GaugeMetricFamily(f"dsh_egress_{name}", description, value)

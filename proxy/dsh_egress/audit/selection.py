@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from datetime import UTC, datetime, timedelta
 
-from dsh_egress.audit.reader import Reader, latest_run
+from dsh_egress.audit.reader import STANDARD_INPUT, Reader, latest_run
 from dsh_egress.messages import UserError
 from dsh_egress.model.host import Host, Malformed, parse_host
 from dsh_egress.model.pattern import parse_pattern
@@ -15,9 +15,11 @@ _UNITS = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days", "w": "weeks
 
 def selector(reader: Reader, run: str | None, since: str | None, host: str | None) -> Callable[[Record], bool]:
     if run == "last":
-        records = latest_run(reader.path) or Reader(reader.path).records()
+        if STANDARD_INPUT in reader.paths:
+            raise UserError("standard input cannot be read twice: give --run an id, not `last`")
+        records = (latest_run(reader.files[-1]) if len(reader.logs) == 1 else []) or Reader(*reader.paths).records()
         if not (run := max((record.run for record in records if record.run), default=None)):
-            raise UserError(f"{reader.path} holds no record of a `run`")
+            raise UserError(f"{reader.paths[0]} holds no record of a `run`")
     start = _moment(since) if since else ""
     try:
         pattern = parse_pattern(host) if host else None

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Container
 
 from dsh_egress.model.record import Record
+from dsh_egress.model.verdict import Reason
 
 _KINDS = 500
 _LINES = 8
@@ -17,7 +18,11 @@ class Summary:
         self._removed: Counter[str] = Counter()
         self._unfilled: Counter[tuple[str, str]] = Counter()
 
+        self.has_refused_work = False
+        """Anything but telemetry."""
+
     def add(self, record: Record) -> None:
+        self.has_refused_work |= record.verdict == "deny" and record.reason != Reason.TELEMETRY
         self._verdicts[record.verdict] += 1
         for name in record.removed:
             if name in self._removed or len(self._removed) < _KINDS:

@@ -12,25 +12,50 @@ import msgspec
 from rich.console import Console
 from rich.filesize import decimal
 
-from dsh_egress.audit.reader import Reader
+from dsh_egress.audit.chain import Verification
+from dsh_egress.audit.reader import STANDARD_INPUT, numbered_lines
 from dsh_egress.audit.selection import selector
+from dsh_egress.cli.options import reader_of
 from dsh_egress.config.settings import Settings
 from dsh_egress.messages import UserError, printable
+from dsh_egress.model import limits
 from dsh_egress.model.record import Record
 
+_MOST_PROBLEMS = 50
 _COLOURS = {"allow": "32", "deny": "1;31", "error": "33", "report": "33", "quiet": "2"}
 
 
 def log(arguments: Namespace, settings: Settings) -> int:
+    reader = reader_of(arguments, settings)
+    if arguments.verify:
+        return 0 if all([_verify(log) for log in reader.logs]) else 1  # noqa: C419  (each prints its result)
     console = Console()
     coloured = console.is_terminal and not console.no_color
-    reader = Reader(settings.audit_path)
     is_wanted = selector(reader, arguments.run, arguments.since, arguments.host)
     for record in filter(is_wanted, reader.records(follow=arguments.follow)):
         if not arguments.denied or (record.reason and record.verdict != "error"):
             text = json.dumps(msgspec.structs.asdict(record)) if arguments.json else "\n".join(_lines(record, coloured))
             print(text, flush=arguments.follow)
     return 0
+
+
+def _verify(log: list[Path]) -> bool:
+    found, problems = Verification(), 0
+    for problems, problem in enumerate(found.problems(numbered_lines(log)), 1):
+        if problems <= _MOST_PROBLEMS:
+            print(printable(problem))
+    is_whole = log[-1] != STANDARD_INPUT and log[-1].suffix != ".gz" and not log[-1].suffix[1:].isdecimal()
+    if found.first > 1 and is_whole and len(log) <= limits.AUDIT_FILES:
+        problems += 1
+        print(printable(f"{log[0]}: it begins at record {found.first}, and rotation has not dropped a file yet"))
+    if not found.last:
+        print(printable(f"{log[-1]}: no record is chained, so nothing can be verified"))
+        return not (found.older or found.torn or problems)
+    others = [f"{n:,} {what}" for n, what in ((found.older, "older and unchained"), (found.torn, "torn")) if n]
+    outcome = f"{problems:,} problem(s) in" if problems else "verified"
+    span = f"records {found.first} to {found.last.seq}" + "".join(f", with {text}" for text in others)
+    print(printable(f"{log[-1]}: {outcome} {span}; the last digest is {found.last.digest.decode()}"))
+    return not problems
 
 
 def _lines(record: Record, coloured: bool) -> Iterator[str]:
@@ -62,11 +87,12 @@ def report(arguments: Namespace, settings: Settings) -> int:
 
     from dsh_egress.audit.report import render
 
-    reader, output = Reader(settings.audit_path), Path(arguments.output)
-    if output.exists() and any(map(output.samefile, reader.files)):
+    reader, output = reader_of(arguments, settings), Path(arguments.output)
+    files = [file for file in reader.files if file != STANDARD_INPUT]
+    if output.exists() and any(map(output.samefile, files)):
         raise UserError(f"{output} is the audit log itself: choose another --output")
     with Progress(console=Console(stderr=True), transient=True, disable=not sys.stderr.isatty()) as progress:
-        task = progress.add_task("reading", total=sum(file.stat().st_size for file in reader.files))
+        task = progress.add_task("reading", total=sum(file.stat().st_size for file in files) or None)
         is_wanted = selector(reader, arguments.run, arguments.since, arguments.host)
         page = render(filter(is_wanted, reader.records(lambda size: progress.advance(task, size))))
     output.write_text(page, "utf-8")

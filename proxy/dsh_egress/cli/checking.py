@@ -9,7 +9,9 @@ from argparse import Namespace
 from ipaddress import ip_address
 from pathlib import Path
 
+from dsh_egress.cli.options import client_of
 from dsh_egress.config.accepted import Accepted
+from dsh_egress.config.clients import this_user
 from dsh_egress.config.dsh_setup import read_setup
 from dsh_egress.config.settings import INSIDE_RUN, RUN_FLAGS, Settings, is_inside_run
 from dsh_egress.config.snapshot import Snapshot, describe_machine
@@ -31,7 +33,8 @@ def check(arguments: Namespace, settings: Settings) -> int:
     if is_inside_run() and not settings.policy:
         settings = settings.model_copy(update=json.loads((INSIDE_RUN / RUN_FLAGS).read_bytes()))
     accepted = Accepted(settings.state_dir)
-    policy = Sources(settings, accepted=accepted).policy
+    sources = Sources(settings, accepted=accepted, client=client_of(arguments, settings) or this_user())
+    policy, network = sources.policy, sources.network
     own = frozenset() if assumed else own_addresses()
     snapshot = Snapshot(policy, describe_machine(policy, settings, read_setup(os.environ, accepted), time.time(), own))
     if blind := is_inside_run() and not assumed:
@@ -40,7 +43,7 @@ def check(arguments: Namespace, settings: Settings) -> int:
     if assumed or blind:
         explanations = explain_urls(snapshot, urls, sample, Assumed(assumed))
     else:
-        explanations = explain_urls(snapshot, urls, sample, LazyResolver(settings), settings.parent())
+        explanations = explain_urls(snapshot, urls, sample, LazyResolver(network), network.parent)
     for url, explanation in zip(urls, explanations, strict=True):
         print(_as_json(explanation) if arguments.json else "\n".join(map(printable, _as_text(url, explanation))))
     allowed = {found.url.host for found in explanations if found.url and found.verdict.allowed}

@@ -5,6 +5,7 @@ import errno
 from argparse import Namespace
 from collections.abc import Iterator
 
+from dsh_egress.config.clients import this_user
 from dsh_egress.config.edit import add_rule, allow_rule, remove_rules
 from dsh_egress.config.settings import Settings, user_policy_path
 from dsh_egress.config.snapshot import Snapshot
@@ -33,7 +34,7 @@ def allow(arguments: Namespace, settings: Settings) -> int:
     )
     if arguments.remove:
         return _remove(arguments.hosts, grant)
-    sources = Sources(settings, tell=lambda _: None)
+    sources = Sources(settings, tell=lambda _: None, client=this_user())
     texts = [allow_rule(sources.policy, host, grant) for host in arguments.hosts]  # an error in one writes none
     for text in texts:
         _add("allow", text)

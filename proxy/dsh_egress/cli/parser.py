@@ -52,7 +52,7 @@ def make_parser() -> argparse.ArgumentParser:
         "run",
         "running.run",
         "run a command behind a private proxy, confined",
-        ["ask", "quiet", "no_confine", "publish", "share_socket", "show_secret", *_PROXY],
+        ["ask", "quiet", "fail_on_refusal", "no_confine", "publish", "share_socket", "show_secret", *_PROXY],
     )
     run.add_argument("argv", nargs=argparse.REMAINDER, metavar="-- CMD", help="the command and its arguments")
     run.usage = "%(prog)s [options] -- CMD [ARG ...]"
@@ -64,7 +64,7 @@ def make_parser() -> argparse.ArgumentParser:
         "check",
         "checking.check",
         "explain the verdict on URLs (exit 1 if any is denied)",
-        [*_POLICY, "allow", *_NETWORK],
+        [*_POLICY, "allow", "clients_file", *_NETWORK],
     )
     check.add_argument("urls", nargs="+", metavar="URL")
     check.add_argument("--method", metavar="M", help="the HTTP method (default GET, or POST with a body)")
@@ -115,24 +115,49 @@ def make_parser() -> argparse.ArgumentParser:
         tools, "validate", "policies.validate", "report every error, and rules that can never apply", []
     )
     validate.add_argument("files", nargs="+", metavar="FILE")
-    _command(tools, "show", "policies.show", "print the effective policy, and where each part comes from", _POLICY)
-    test = _command(tools, "test", "policies.test", "run a file's tests with no network (exit 1 on a failure)", [])
-    test.add_argument("files", nargs="+", metavar="FILE")
-    test.add_argument(
-        "--audit-log", dest="past", metavar="F", help="also list the past requests whose verdict would change"
+    show = _command(
+        tools,
+        "show",
+        "policies.show",
+        "print the effective policy, and where each part comes from",
+        [*_POLICY, "clients_file"],
     )
+    test = _command(
+        tools, "test", "policies.test", "run a file's tests with no network (exit 1 on a failure)", ["clients_file"]
+    )
+    test.add_argument("files", nargs="+", metavar="FILE")
+    _add_logs(test, "also list the past requests whose verdict would change")
+    for asked_as in (check, show, test):
+        asked_as.add_argument(
+            "--client",
+            action="append",
+            default=[],
+            metavar="WHO",
+            help="ask as this login, group or address; it repeats",
+        )
     sign = _command(tools, "sign", "policies.sign", "write FILE.sig, if the file's tests pass", [])
     sign.add_argument("file", metavar="FILE")
     sign.add_argument("--key", required=True, metavar="PEM", help="an ECDSA P-256 private key")
-    suggest = _command(tools, "suggest", "policies.suggest", "turn the audit log into an allow list", _LOG)
+    suggest = _command(tools, "suggest", "policies.suggest", "turn audit logs into an allow list", _POLICY)
+    suggest.add_argument("--min-users", type=int, default=1, metavar="N", help="leave out what fewer users needed")
+    suggest.add_argument(
+        "--fold",
+        type=int,
+        default=3,
+        metavar="N",
+        help="one rule for N subdomains that were read (default 3; 0: never)",
+    )
 
-    log = _command(commands, "log", "auditing.log", "read the audit log", _LOG)
+    log = _command(commands, "log", "auditing.log", "read audit logs", ["state_dir"])
+    log.add_argument("--verify", action="store_true", help="check the hash chain (exit 1 if it is broken)")
     log.add_argument("-f", "--follow", action="store_true", help="wait for new records")
     log.add_argument("--denied", action="store_true", help="only what was refused, or would be in report mode")
     log.add_argument("--json", action="store_true", help="print the records as JSON lines")
-    report = _command(commands, "report", "auditing.report", "write the audit log as one HTML page", _LOG)
+    report = _command(commands, "report", "auditing.report", "write audit logs as one HTML page", ["state_dir"])
     report.add_argument("-o", "--output", required=True, metavar="FILE.html")
     for reader in (suggest, log, report):
+        _add_logs(reader, "read this in place of your own")
+        reader.add_argument("more_logs", nargs="*", metavar="LOG", help="the same as --audit-log")
         reader.add_argument("--run", metavar="ID", help="only this run's records, or the `last` run's")
         reader.add_argument("--since", metavar="WHEN", help="only since then: 30m, 2h, 7d or a date")
         reader.add_argument("--host", metavar="HOST", help="only this host, or these: '**.example.com'")
@@ -140,6 +165,13 @@ def make_parser() -> argparse.ArgumentParser:
     shell = _command(commands, "completion", "parser.completion", "print a script that completes these commands", [])
     shell.add_argument("shell", choices=["bash", "zsh", "tcsh"])
     return parser
+
+
+def _add_logs(parser: argparse.ArgumentParser, purpose: str) -> None:
+    kinds = "a log, a .gz, a directory of them, or - for standard input; it repeats"
+    parser.add_argument(
+        "--audit-log", dest="logs", action="append", default=[], metavar="LOG", help=f"{purpose}: {kinds}"
+    )
 
 
 def _add_asking(commands: Any) -> None:

@@ -14,7 +14,7 @@ from dsh_egress.files import locked, write_atomically
 from dsh_egress.messages import UserError
 from dsh_egress.model.grant import Grant
 from dsh_egress.policy.file import PolicyError, PolicyFile, parse_policy, read_bytes
-from dsh_egress.policy.layers import Policy, Role
+from dsh_egress.policy.layers import Policy, Role, is_local_model
 from dsh_egress.policy.rule_text import parse_rule, rule_for
 from dsh_egress.policy.schema import WEB_PORTS, AllowRule
 
@@ -25,7 +25,10 @@ def allow_rule(policy: Policy, target: str, grant: Grant) -> str:
     rule = parse_rule("allow", text)
     own = [x for x in policy.layers[1:] if x.role is Role.USER and policy.unlisted_in(x) != "allow"]
     is_for_base = grant.private or grant.opaque or grant.model or grant.any_login or grant.secrets
-    if not policy.base.is_users and (is_for_base or not own):
+    is_permitted = (
+        policy.is_governed and policy.permits("local_model") and isinstance(rule, AllowRule) and is_local_model(rule)
+    )
+    if not (policy.base.is_users or is_permitted) and (is_for_base or not own):
         way = f"Give it to one run with: --allow {shlex.quote(text)}" if policy.base.takes_grants else ""
         way = way or f"Its owner can add the rule: {text}"
         raise UserError(f"your policy can only tighten {policy.base.file.name}. {way}")

@@ -3,11 +3,14 @@
 import asyncio
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 
 from dsh_egress import diagnostics
 from dsh_egress.config.clients import Clients, read_clients
+from dsh_egress.config.network import Network
 from dsh_egress.config.snapshot import Snapshot, describe_machine
 from dsh_egress.config.startup import Startup
+from dsh_egress.files import Fingerprint, fingerprint
 from dsh_egress.messages import UserError, explain
 from dsh_egress.model.request import Machine
 from dsh_egress.net.lookup import NameResolver
@@ -23,9 +26,15 @@ class LiveConfig:
         self._own_ports: frozenset[int] = frozenset()
         self._reading = asyncio.Lock()
         self._secrets_at = clock()
+        self._clients_file_seen: Fingerprint | None = None
+        self._clients_file_read: Fingerprint | None = None
         self._told: set[str] = {*startup.secrets.warnings, *startup.settle_acceptances()}
         policy = startup.sources.policy
         self.snapshot = Snapshot(policy, self._machine(policy), self._read_secrets(policy), startup.clients)
+
+    @property
+    def network(self) -> Network:
+        return self._startup.sources.network
 
     def set_own_ports(self, ports: frozenset[int]) -> None:
         self._own_ports = ports
@@ -54,16 +63,25 @@ class LiveConfig:
         return describe_machine(policy, settings, setup, self.clock(), own, self._own_ports, command)
 
     def _read(self, force: bool) -> tuple[Policy, Vault, Clients]:
-        policy, vault, clients = self._startup.sources.refresh(force), self.snapshot.vault, self.snapshot.clients
+        policy = self._startup.sources.refresh(force, self.clock())
+        vault, clients, path = self.snapshot.vault, self.snapshot.clients, self._startup.settings.clients_file
         changed = force or [x.file for x in policy.layers] != [x.file for x in self.snapshot.policy.layers]
         if changed or self.clock() - self._secrets_at >= _SECRETS_SECONDS:
             vault = self._read_secrets(policy)
-        if changed and (path := self._startup.settings.clients_file):
+        if path and not self._startup.run_id and (force or self._has_settled_anew(path)):
             try:
-                clients = replace(clients, logins=read_clients([], path).logins)
+                clients = replace(read_clients([], path), ranges=clients.ranges)
             except (UserError, OSError) as error:
                 diagnostics.warning(f"{explain(error)}. The last good logins stay in force.")
         return policy, vault, clients
+
+    def _has_settled_anew(self, path: Path) -> bool:
+        """It must look the same twice running, so that half of a slow write revokes no login."""
+        before, self._clients_file_seen = self._clients_file_seen, fingerprint(path)
+        if self._clients_file_seen != before or before == self._clients_file_read:
+            return False
+        self._clients_file_read = before
+        return True
 
     def _read_secrets(self, policy: Policy) -> Vault:
         loader = self._startup.secrets

@@ -7,10 +7,13 @@ from enum import Enum, auto
 from pathlib import Path
 from typing import Protocol
 
+from dsh_egress.config.lists import has_changed_lists, list_files, with_lists
+from dsh_egress.config.network import Network, network_for
 from dsh_egress.config.settings import Settings
 from dsh_egress.messages import UserError, explain
+from dsh_egress.model import limits
 from dsh_egress.policy.file import SHIPPED_NAMES, PolicyFile, read_policy
-from dsh_egress.policy.layers import Role
+from dsh_egress.policy.layers import Layer, Role
 
 
 class _Unusual(Enum):
@@ -28,10 +31,22 @@ class Remote(Protocol):
 
     file: PolicyFile | None
     confirmed_at: float
+    has_rejected: bool
 
-    def poll(self, wait: bool = False) -> None: ...
+    def poll(self, seconds: float = 0) -> None: ...
 
     def forget_download(self) -> None: ...
+
+
+def read_lists(file: PolicyFile, settings: Settings, role: Role = Role.COMMAND_LINE) -> PolicyFile:
+    def fetch(url: str) -> bytes:
+        from dsh_egress.config.download import Downloader
+
+        return Downloader(network_for(settings, Layer(role, file))).get_list(url)
+
+    if role is Role.PROJECT and any(rule.list for rule in file.unusual_rules):
+        raise UserError(f"{file.name}: a project's policy cannot name a `list`, since the command could change that")
+    return with_lists(file, settings.state_dir, fetch)
 
 
 class PolicySource:
@@ -42,7 +57,10 @@ class PolicySource:
         self._kept: PolicyFile | None = None
         self._keys: list[str] = []
         self._protected: dict[Path, tuple[int, int] | None] | None = None
-        self._started = False
+        self._started = self._is_broken = False
+        self._pointer: PolicyFile | None = None
+        self._lists_seen: list[Fingerprint] = []
+        self._lists_tried: list[Fingerprint] = []
         self._loaded = self._seen = self._fingerprints()
         if role is Role.COMMAND_LINE or self._seen != [_Unusual.ABSENT]:
             self._load()
@@ -51,6 +69,15 @@ class PolicySource:
     @property
     def file(self) -> PolicyFile | None:
         return (self.remote and self.remote.file) or self._kept
+
+    @property
+    def layer(self) -> Layer | None:
+        return Layer(self.role, self.file, pointer=self._pointer) if self.file else None
+
+    @property
+    def has_rejected(self) -> bool:
+        """Its newest version is not the one in force."""
+        return self._is_broken or (self.remote is not None and self.remote.has_rejected)
 
     def follow_only_within(self, directories: Sequence[Path]) -> None:
         """For `run`: a file that the command could write is read once."""
@@ -62,12 +89,38 @@ class PolicySource:
         changed = self._seen != self._loaded and (force or self._seen == before)
         if changed or (force and self.file and self._seen != [_Unusual.PIPE]):
             self._loaded = self._seen
-            if self._may_reload():
+            if self._may_reload(self._files()):
+                self._is_broken = True
                 self._load()
+                self._is_broken = False
             elif changed:
                 self._tell(f"{self._name} has changed, but the command could have done that, so it is not read again")
         if self.remote:
-            self.remote.poll(wait=force)
+            self.remote.poll(limits.POLICY_FETCH_SECONDS if force else 0)
+        if self.file and has_changed_lists(self.file):
+            self._reload_lists(self.file, force)
+
+    def _reload_lists(self, file: PolicyFile, force: bool) -> None:
+        paths = list(list_files(file).values())
+        before, self._lists_seen = self._lists_seen, list(map(_fingerprint, paths))
+        if self._lists_seen == self._lists_tried or not (force or self._lists_seen == before):
+            return
+        self._lists_tried = self._lists_seen
+        if not self._may_reload(paths):
+            self._tell(
+                f"a list of {self._name} has changed, but the command could have done that, so it is not read again"
+            )
+            return
+        self._is_broken = True
+        self._kept = self._checked(read_lists(file, self._settings, self.role))
+        if self.remote:
+            self.remote.file = self._kept
+        self._is_broken = False
+
+    def _checked(self, file: PolicyFile) -> PolicyFile:
+        for path in list_files(file).values() if self.role is Role.ORGANISATION else ():
+            _check_owner(path)
+        return file
 
     def _files(self) -> list[Path]:
         return [*filter(None, [self.path]), *(Path(key) for key in self._keys if "-----BEGIN" not in key)]
@@ -75,13 +128,11 @@ class PolicySource:
     def _fingerprints(self) -> list[Fingerprint]:
         return list(map(_fingerprint, self._files()))
 
-    def _may_reload(self) -> bool:
+    def _may_reload(self, files: list[Path]) -> bool:
         if self._protected is None:
             return True
         intact = [d.resolve() for d, identity in self._protected.items() if identity and identity == _identity(d)]
-        return all(
-            file.parent in self._protected and any(map(file.resolve().is_relative_to, intact)) for file in self._files()
-        )
+        return all(file.parent in self._protected and any(map(file.resolve().is_relative_to, intact)) for file in files)
 
     def _load(self) -> None:
         if "://" in self._name:
@@ -91,15 +142,27 @@ class PolicySource:
             _check_owner(Path(self._name))
         file = read_policy(self._name)
         if not (self.path and (source := file.document.source)):
-            self.remote, self._kept = None, file
+            network_for(self._settings, Layer(self.role, file))
+            self._kept = self._checked(read_lists(file, self._settings, self.role))
+            self.remote = self._pointer = None
         elif self.role is Role.PROJECT:
             raise UserError(f"{file.where('source')}: a project's policy cannot have a `source`")
         else:
-            self._follow(
-                source.url, [key if "-----BEGIN" in key else str(self.path.parent / key) for key in source.keys]
-            )
+            self._pointer = file
+            keys = [key if "-----BEGIN" in key else str(self.path.parent / key) for key in source.keys]
+            self._follow(source.url, keys, source.audience)
 
-    def _follow(self, url: str, keys: list[str]) -> None:
+    def _networks(self, signed: PolicyFile | None) -> list[Network]:
+        """A revision that names a dead parent must not keep the next from arriving. Before there is any, the user's
+        own parent is the last resort, since the revision may well permit it."""
+        layers = [Layer(self.role, file, pointer=self._pointer) for file in (signed, self._pointer) if file]
+        networks = [network_for(self._settings, layer) for layer in (*layers, *([] if signed else [None]))]
+        by_parent: dict[object, Network] = {}
+        for network in networks:
+            by_parent.setdefault((network.parent and network.parent.raw, network.more_roots), network)
+        return list(by_parent.values())
+
+    def _follow(self, url: str, keys: list[str], audience: str | None = None) -> None:
         """The new keys hold from now on, even if nothing is signed with them yet: the old ones may have leaked."""
         from dsh_egress.config.remote import RemotePolicy
 
@@ -108,7 +171,7 @@ class PolicySource:
         self._loaded = self._seen = own + self._fingerprints()[len(own) :]
         for key in self._files()[1:] if self.role is Role.ORGANISATION else ():
             _check_owner(key)
-        self.remote = remote = RemotePolicy(url, keys, self._settings, self._tell)
+        self.remote = remote = RemotePolicy(url, keys, audience, self._settings.state_dir, self._networks, self._tell)
         if trouble := remote.start():
             raise UserError(
                 trouble if self._started else f"{trouble} There is no earlier good copy, so nothing starts."

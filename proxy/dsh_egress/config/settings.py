@@ -11,8 +11,8 @@ from pydantic import BeforeValidator, Field, ValidationError
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 from dsh_egress.messages import UserError
+from dsh_egress.model import limits
 from dsh_egress.model.host import Host, Malformed, parse_host
-from dsh_egress.net.parent import Parent, parse_parent
 from dsh_egress.net.roots import BUNDLE_FILE
 
 _PREFIX = "DSH_EGRESS_"
@@ -42,8 +42,14 @@ def port_mapping(text: object) -> tuple[int, int]:
     return int(ports[0]), int(ports[-1])
 
 
-def _setting(default: Any, metavar: str, description: str, **limits: Any) -> Any:
-    return Field(default, title=metavar, description=description, **limits)
+def _not_a_url(value: object) -> object:
+    if isinstance(value, str) and re.match(r"[A-Za-z][\w+.-]*://", value):
+        raise ValueError("this takes a file. To deliver records to a URL, list it under `audit.sinks` in the policy")
+    return value
+
+
+def _setting(default: Any, metavar: str, description: str, **bounds: Any) -> Any:
+    return Field(default, title=metavar, description=description, **bounds)
 
 
 class Settings(BaseSettings):
@@ -56,10 +62,14 @@ class Settings(BaseSettings):
         [], "HOST[:PORT]", "allow a host, or add a whole rule, for this start only; it extends --policy too"
     )
     policy_key: Annotated[list[Path], _MANY] = _setting([], "PEM", "a public key that may sign a policy from a URL")
-    policy_poll: float = _setting(60, "SECONDS", "how often a policy URL is polled (default 60)", ge=0.1)
+    policy_poll: float | None = _setting(None, "SECONDS", "how often a policy URL is polled (default 60)", ge=0.1)
     state_dir: Path = _setting(DEFAULT_STATE_DIR, "D", "holds the CA, signed policies and the default audit log")
-    audit_log: Path | None = _setting(None, "F", "the audit log (default audit.jsonl in the state directory)")
-    audit_max_bytes: int = _setting(64 << 20, "N", "the size at which the log rotates (default 64 MiB)", ge=1024)
+    audit_log: Annotated[Path | None, BeforeValidator(_not_a_url)] = _setting(
+        None, "F", "the audit log (default audit.jsonl in the state directory)"
+    )
+    audit_max_bytes: int = _setting(
+        limits.AUDIT_FILE_BYTES, "N", "the size at which the log rotates (default 64 MiB)", ge=1024
+    )
     addon: Annotated[list[Path], _MANY] = _setting([], "FILE", "a mitmproxy addon, which may edit or refuse requests")
     log_level: Annotated[Literal["debug", "info", "warning", "error"], BeforeValidator(str.lower)] = _setting(
         "info", "LEVEL", "debug, info, warning or error; debug shows tracebacks (default info)"
@@ -78,6 +88,7 @@ class Settings(BaseSettings):
         None, "", "always, or never, hold a request for your answer (default: if you are there)"
     )
     quiet: bool = _setting(False, "", "say nothing of refusals until the command ends")
+    fail_on_refusal: bool = _setting(False, "", "exit 3 if the command succeeds but was refused anything but telemetry")
     publish: Annotated[list[Annotated[tuple[int, int], BeforeValidator(port_mapping)]], _MANY] = _setting(
         [], "PORT[:INSIDE]", "make a port of the command reachable on the host's loopback"
     )
@@ -91,7 +102,7 @@ class Settings(BaseSettings):
     listen: str = _setting("127.0.0.1:8899", "HOST:PORT", "where the proxy listens (default 127.0.0.1:8899)")
     admin_listen: str | None = _setting(None, "HOST:PORT", "serve /healthz, /readyz and /metrics here")
     allow_client: Annotated[list[str], _MANY] = _setting([], "CIDR", "a range that clients may come from")
-    clients_file: Path | None = _setting(None, "F", "name:password lines; clients must give one of them")
+    clients_file: Path | None = _setting(None, "F", "name:password, or name:BCRYPT:groups, for each client's login")
     ca_cert: Path | None = _setting(None, "PEM", "sign with this CA instead of the one in the state directory")
     ca_key: Path | None = _setting(None, "PEM", "the private key of --ca-cert")
     workers: int = _setting(1, "N", "worker processes (default 1)", ge=1, le=64)
@@ -100,16 +111,6 @@ class Settings(BaseSettings):
     @property
     def audit_path(self) -> Path:
         return self.audit_log or self.state_dir / "audit.jsonl"
-
-    def parent(self) -> Parent | None:
-        inherited = os.environ.get("https_proxy") or os.environ.get("HTTPS_PROXY") or ""
-        if inherited == os.environ.get(OUR_PROXY_VARIABLE):
-            inherited = ""  # a shell that `dsh-egress env` points at us
-        no_proxy = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or ""
-        parent = parse_parent(self.parent_proxy or inherited, no_proxy, self.parent_resolves)
-        if self.parent_resolves and not parent:
-            raise UserError("--parent-resolves needs a parent proxy: give --parent-proxy or set HTTPS_PROXY")
-        return parent
 
 
 def is_inside_run() -> bool:
@@ -152,5 +153,8 @@ def load_settings(flags: Mapping[str, Any]) -> Settings:
         return Settings(**flags)
     except ValidationError as error:
         names = [(str(problem["loc"][0]), problem["msg"]) for problem in error.errors()]
-        lines = [f"{flag_of(name)} ({_PREFIX}{name.upper()}): {message}" for name, message in names]
+        lines = [
+            f"{flag_of(name)} ({_PREFIX}{name.upper()}): {message.removeprefix('Value error, ')}"
+            for name, message in names
+        ]
         raise UserError("\n".join(lines)) from None

@@ -6,7 +6,6 @@ from functools import lru_cache
 
 from dsh_egress.config.clients import Clients
 from dsh_egress.config.settings import Settings
-from dsh_egress.config.sources import permits
 from dsh_egress.model import dsh
 from dsh_egress.model.host import Address
 from dsh_egress.model.request import Machine
@@ -31,7 +30,7 @@ def with_rules(snapshot: Snapshot, rules: tuple[str, ...]) -> Snapshot:
 @lru_cache(maxsize=16)
 def _extended(policy: Policy, rules: tuple[str, ...]) -> Policy:
     standing = [json.dumps(rule) for rule in policy.grants.tree.value["allow"]] if policy.grants else []
-    return Policy(policy.layers, file_of_rules(GRANTED, [*standing, *rules]))
+    return Policy(policy.layers, file_of_rules(GRANTED, [*standing, *rules]), policy.client, policy.now)
 
 
 def describe_machine(
@@ -50,8 +49,8 @@ def describe_machine(
         own_ports,
         setup.collector,
         setup.model_apis,
-        fake_ip=settings.fake_ip and permits(policy, "fake_ip"),
-        parent_resolves=settings.parent_resolves and permits(policy, "parent_resolves"),
+        fake_ip=settings.fake_ip and policy.permits("fake_ip"),
+        parent_resolves=settings.parent_resolves and policy.permits("parent_resolves"),
         mcp_servers=frozenset((url.host.key, url.port, url.path) for url in setup.mcp_servers),
         awaited_apis=frozenset((url.host.key, url.port) for url in setup.awaited),
         command=command,

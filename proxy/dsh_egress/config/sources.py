@@ -7,9 +7,12 @@ from pathlib import Path
 
 from dsh_egress.config.accepted import Accepted
 from dsh_egress.config.grants import GrantStore, StandingGrant
+from dsh_egress.config.network import network_for, require_parent_to_resolve
+from dsh_egress.config.permits import require_permits, unused_proxy_notice
 from dsh_egress.config.policy_source import PolicySource
-from dsh_egress.config.settings import Settings, flag_of, user_policy_path
+from dsh_egress.config.settings import Settings, user_policy_path
 from dsh_egress.messages import UserError, explain, say
+from dsh_egress.model.client import Client
 from dsh_egress.policy.file import SHIPPED_NAMES, PolicyFile, parse_policy
 from dsh_egress.policy.layers import Layer, Policy, Role, only_tightens
 from dsh_egress.policy.rule_text import GRANTED, file_of_rules, parse_rule, rule_for
@@ -20,10 +23,17 @@ EXPIRY_WARNING_SECONDS = 7 * 86400
 
 
 class Sources:
-    def __init__(self, settings: Settings, tell: Callable[[str], None] = say, accepted: Accepted | None = None) -> None:
-        """With `accepted`, a project's policy that has been loosened or removed stands until the user accepts that."""
+    def __init__(
+        self,
+        settings: Settings,
+        tell: Callable[[str], None] = say,
+        accepted: Accepted | None = None,
+        client: Client | None = None,
+    ) -> None:
+        """With `accepted`, a project's policy that has been loosened or removed stands until the user accepts that.
+        With a `client`, the policy is for that one alone."""
         self.tell = tell
-        self._settings = settings
+        self._settings, self._client = settings, client
         self._told: set[str] = set()
         places = [
             (Role.ORGANISATION, str(ORGANISATION_POLICY)),
@@ -46,7 +56,10 @@ class Sources:
         self.grants = self._grants()
         """Those in force, as of the last `refresh`."""
         self._layers, self._rules = self._present(), [*self._given, *(grant.rule for grant in self.grants)]
-        self.policy = self._combine()
+        self.policy = self._combine(time.time())
+        require_permits(settings, self.policy)
+        self.network = network_for(settings, self.policy.base)
+        require_parent_to_resolve(settings, self.network)
         if self._given and not any(layer.takes_grants for layer in self.policy.layers):
             raise UserError(f"--allow cannot loosen {self.policy.base.file.name}. Its owner can add the rule.")
         self._loaded_at = time.time()
@@ -57,7 +70,12 @@ class Sources:
         """When a policy server last vouched for the policy, or else when it was loaded."""
         return min((place.remote.confirmed_at for place in self.places if place.remote), default=self._loaded_at)
 
-    def refresh(self, force: bool = False) -> Policy:
+    @property
+    def has_rejected(self) -> bool:
+        return any(place.has_rejected for place in self.places)
+
+    def refresh(self, force: bool = False, now: float | None = None) -> Policy:
+        now = time.time() if now is None else now
         for place in self.places:
             try:
                 place.refresh(force)
@@ -69,21 +87,28 @@ class Sources:
             self.grants = list(self.run_grants)
             self._tell_once(explain(error))
         layers, rules = self._present(), [*self._given, *(grant.rule for grant in self.grants)]
-        files_changed = [x.file.digest for x in layers] != [x.file.digest for x in self._layers]
-        if files_changed or rules != self._rules:
+        files_changed = list(map(_version, layers)) != list(map(_version, self._layers))
+        if files_changed or rules != self._rules or now >= self.policy.next_rule_ends:
             self._layers, self._rules = layers, rules
-            try:
-                self.policy = self._combine()
-            except UserError as error:
-                # The new policy wins over a setting that it no longer permits; see `permits`.
-                self.policy = Policy(layers, file_of_rules(GRANTED, rules))
-                self.tell(str(error))
+            self.policy = self._combine(now)
+            if files_changed:
+                self._follow_base()
             self._loaded_at = time.time()
             revision = self.policy.base.file.document.revision
             if files_changed:
                 self.tell(f"policy {self.policy.digest} is in force" + (f" (revision {revision})" if revision else ""))
         self._warn()
         return self.policy
+
+    def _follow_base(self) -> None:
+        """A new policy wins over a setting that it no longer permits."""
+        try:
+            network = network_for(self._settings, self.policy.base)
+            network.require_roots()
+            self.network = network
+            require_permits(self._settings, self.policy)
+        except (UserError, OSError) as error:
+            self.tell(explain(error))
 
     def settle(self) -> None:
         """Before a fork: a download's thread would not survive it."""
@@ -119,19 +144,17 @@ class Sources:
         return [*(grant for grant in stored if grant.applies(self.project, self.policy_flags)), *self.run_grants]
 
     def _present(self) -> list[Layer]:
-        layers = [Layer(place.role, place.file) for place in self.places if place.file]
+        layers = [layer for place in self.places if (layer := place.layer)]
         return layers + [Layer(Role.PROJECT, file) for versions in self.earlier.values() for file in versions]
 
-    def _combine(self) -> Policy:
-        policy = Policy(self._layers, file_of_rules(GRANTED, self._rules))
-        for name in ("fake_ip", "parent_resolves"):
-            if getattr(self._settings, name):
-                require_permit(policy, name)
-        return policy
+    def _combine(self, now: float) -> Policy:
+        return Policy(self._layers, file_of_rules(GRANTED, self._rules), self._client, now)
 
     def _warn(self) -> None:
         notices = list(self.policy.ignored_grants()) if self.policy.digest not in self._told else []
         self._told.add(self.policy.digest)
+        notices += filter(None, [unused_proxy_notice(self.policy)])
+        notices += [text for layer in self.policy.layers for one in layer.file.lists.values() for text in one.problems]
         if self.policy.expiry:
             moment, layer = self.policy.expiry
             left = moment.timestamp() - time.time()
@@ -158,17 +181,8 @@ def _given_rule(text: str) -> str:
     return " ".join(rule.splitlines())
 
 
-def permits(policy: Policy, setting: str) -> bool:
-    """A setting that weakens a check is the user's choice, unless there is an organisation's policy."""
-    return policy.base.role is not Role.ORGANISATION or setting in policy.base.file.document.permit
-
-
-def require_permit(policy: Policy, setting: str) -> None:
-    if not permits(policy, setting):
-        raise UserError(
-            f"{flag_of(setting)} would loosen the organisation's policy. "
-            f"Its owner can add `permit: [{setting}]` to {policy.base.file.name}."
-        )
+def _version(layer: Layer) -> tuple[str, str]:
+    return layer.file.version, layer.pointer.digest if layer.pointer else ""
 
 
 def project_directories() -> list[Path]:

@@ -16,8 +16,8 @@ from dsh_egress.guard.ledger import Ledger, key_of
 from dsh_egress.guard.state import FlowState
 from dsh_egress.http.messages import Fields
 from dsh_egress.model.addresses import is_loopback, unwrapped
+from dsh_egress.model.client import Client
 from dsh_egress.model.host import Host
-from dsh_egress.model.request import Client
 from dsh_egress.model.url import Url
 
 _ACCOUNTS = 256  # losing one only makes that client's next reads cost more

@@ -3,9 +3,8 @@
 import asyncio
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache
 
-from dsh_egress.config.settings import Settings
+from dsh_egress.config.network import Network
 from dsh_egress.config.snapshot import Snapshot
 from dsh_egress.guard import judge, wording
 from dsh_egress.model.act import Act, Deed
@@ -55,19 +54,17 @@ class Sample:
 class LazyResolver:
     """The proxy's resolver, loaded only if a name has to be looked up."""
 
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+    def __init__(self, network: Network) -> None:
+        self._network = network
         self._resolver: NameResolver | None = None
         self._room = asyncio.Semaphore(_LOOKUPS_AT_ONCE)
 
     async def resolve(self, host: Host) -> tuple[Address, ...]:
         from dsh_egress.net.resolver import Resolver
-        from dsh_egress.net.roots import read_roots
         from dsh_egress.net.tls import client_context
 
-        settings = self._settings
         if not self._resolver:
-            self._resolver = Resolver(settings.dns, cache(lambda: client_context(read_roots(settings.trust))))
+            self._resolver = Resolver(self._network.dns, lambda: client_context(self._network.roots))
         async with self._room:
             return await self._resolver.resolve(host)
 

@@ -8,6 +8,7 @@ from mitmproxy import http
 from dsh_egress.guard.guard import Guard
 from dsh_egress.guard.link import Link
 from dsh_egress.guard.state import state_of
+from dsh_egress.http.messages import head_size
 from dsh_egress.http.stream import HeadTooLarge, OriginStream
 from dsh_egress.model import limits
 from dsh_egress.model.host import Malformed
@@ -85,7 +86,7 @@ class Forward:
 
     def _send(self, link: Link, body: bytes, rest: Parts | None) -> None:
         head, is_all = self._guard.outgoing(self._flow), rest is None and len(body) <= _SLICE
-        self._state.bytes_out = min(len(body), _SLICE)
+        self._state.bytes_out = head_size(head) + min(len(body), _SLICE)
         if link.is_spare and body:
             # TCP acknowledges a second segment at once. So if nothing is acknowledged, nothing was acted on.
             link.http.send(head, b"", False)

@@ -12,7 +12,8 @@ from dsh_egress.guard import _dial, judge
 from dsh_egress.guard.link import Link
 from dsh_egress.guard.spares import Spares
 from dsh_egress.guard.state import FlowState
-from dsh_egress.model.request import NOBODY, Request
+from dsh_egress.model.client import NOBODY
+from dsh_egress.model.request import Request
 from dsh_egress.model.url import Url
 from dsh_egress.model.verdict import Refused, Verdict
 from dsh_egress.net.lookup import NameResolver
@@ -20,14 +21,14 @@ from dsh_egress.net.parent import Parent
 
 
 class Gate:
-    def __init__(self, config: LiveConfig, resolver: NameResolver, parent: Parent | None, roots: bytes) -> None:
-        self._config, self._resolver, self._parent, self._roots = config, resolver, parent, roots
+    def __init__(self, config: LiveConfig, resolver: NameResolver) -> None:
+        self._config, self._resolver = config, resolver
         self.spares = Spares(self._dial_spare, self._is_live)
 
     async def check(self, request: Request, allowed_once: tuple[str, ...] = ()) -> judge.Checked:
         """The first three steps, with no connection."""
         return await judge.check(
-            lambda: with_rules(self._config.current(), allowed_once), self._resolver, self._parent, request
+            lambda: with_rules(self._config.current(), allowed_once), self._resolver, self._parent(), request
         )
 
     def judge(self, state: FlowState) -> None:
@@ -60,16 +61,22 @@ class Gate:
         checked = await self.check(state.request, state.allowed_once)
         state.request = state.request.at(checked.addresses)
         self._settle(state, checked.verdict)
-        url, parent = state.url.origin, self._parent
+        url, parent, roots = state.url.origin, self._parent(), self._config.network.roots
         if parent and not parent.carries(url.host, url.port, checked.addresses):
             parent = None
         own = [service.roots for service in self._config.snapshot.vault.services_with_roots if service.is_at(url)]
-        route = _dial.Route(url, checked.addresses, b"".join(own) or self._roots, parent, self._roots)
+        route = _dial.Route(url, checked.addresses, b"".join(own) or roots, parent, roots)
         wire, address = await _dial.dial(route, self._resolver)
         return Link(url, wire, address, self._resolver.own_addresses(), time.monotonic())
 
     async def _dial_spare(self, origin: Url) -> Link:
         return await self._dial(FlowState(NOBODY, url=origin, request=Request(origin.host, origin.port)))
+
+    def _parent(self) -> Parent | None:
+        """HTTPS_PROXY may have been set for our clients, machine-wide."""
+        parent = self._config.network.parent
+        is_us = parent and parent.url.host.is_localhost and parent.url.port in self._config.snapshot.machine.own_ports
+        return None if is_us else parent
 
     def _settle(self, state: FlowState, verdict: Verdict) -> None:
         state.verdict, state.policy = verdict, self._config.snapshot.policy.digest

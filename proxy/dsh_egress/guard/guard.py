@@ -31,8 +31,9 @@ from dsh_egress.http.messages import by_name, make_request, with_length
 from dsh_egress.model import limits
 from dsh_egress.model.act import READ, Act, Deed
 from dsh_egress.model.addresses import is_loopback
+from dsh_egress.model.client import NOBODY, Client
 from dsh_egress.model.record import Record
-from dsh_egress.model.request import NOBODY, Client, Request
+from dsh_egress.model.request import Request
 from dsh_egress.model.url import Url
 from dsh_egress.model.verdict import Reason, Refused, Verdict, refusal
 from dsh_egress.policy import acts
@@ -48,14 +49,13 @@ type BoundHook = Callable[[http.HTTPFlow], Awaitable[None] | None]
 class Guard:
     def __init__(self, config: LiveConfig, gate: Gate, budget: Budget, startup: Startup, metrics: Metrics) -> None:
         self.config, self.gate, self.budget, self.metrics = config, gate, budget, metrics
-        self.secrets, self.audit, self._run_id = startup.secrets, startup.audit_file, startup.run_id
+        self.secrets, self.audit, self._origin = startup.secrets, startup.audit_log, startup.origin
         self.issued, self.approvals = Issued(), Approvals(config)
         self.on_record: list[Callable[[FlowState, Record], object]] = []
         self.checks: Sequence[object] = ()
         self._hooks: dict[str, list[BoundHook]] = {}
         self._under_way: set[FlowState] = set()
         self._held_bytes = 0
-        self._encoder = msgspec.json.Encoder()
 
     def use(self, checks: Sequence[object]) -> None:
         self.checks = checks
@@ -84,7 +84,7 @@ class Guard:
             state.headers = by_name(request.data.headers.fields)
             url = state.url = targets.url_of(request, state.tunnel)
             snapshot, method = self.config.snapshot, targets.text(request.data.method)
-            state.to_model = snapshot.policy.is_model_api(url.host, url.port, snapshot.machine)
+            state.to_model = snapshot.policy.for_client(state.client).is_model_api(url.host, url.port, snapshot.machine)
             act = acts.from_head(method, url, state.headers, state.to_model)
             if act.deed is Deed.ENCODED_NAME and self.budget.was_redirected_to(state.client, url):
                 act = READ
@@ -201,8 +201,8 @@ class Guard:
         self.forget(state)
         snapshot = self.config.snapshot
         state.policy = state.policy or snapshot.policy.digest
-        record = record_of(state, snapshot.vault.tripwire, self._run_id)
-        self.audit.append(self._encoder.encode(record))
+        record = record_of(state, snapshot.vault.tripwire, self._origin)
+        self.audit.append(record)
         self.metrics.add(record)
         for observer in self.on_record:
             observer(state, record)
@@ -211,8 +211,8 @@ class Guard:
         """`word` is ask or answer."""
         state = FlowState(NOBODY, verdict=Verdict(True, None, message, question.rule), approval=question.id)
         state.request, state.policy = question.request or state.request, self.config.snapshot.policy.digest
-        record = record_of(state, self.config.snapshot.vault.tripwire, self._run_id)
-        self.audit.append(self._encoder.encode(msgspec.structs.replace(record, verdict=word, aborted=False)))
+        record = record_of(state, self.config.snapshot.vault.tripwire, self._origin)
+        self.audit.append(msgspec.structs.replace(record, verdict=word, aborted=False))
 
     def refuse_unread(self, client: Client, error: Exception) -> http.Response:
         """Record a request that could not be read or admitted, and give the answer to it."""

@@ -4,6 +4,7 @@ import fcntl
 import hashlib
 import mmap
 import tempfile
+from pathlib import Path
 
 _SLOTS = 16_384
 _PERIOD_SECONDS = 300
@@ -17,10 +18,10 @@ def key_of(name: str) -> int:
 
 
 class Ledger:
-    def __init__(self, is_shared: bool = False) -> None:
-        """A shared one is made before the workers are forked."""
+    def __init__(self, shared_in: Path | None = None) -> None:
+        """A shared one is made before the workers are forked, with a directory for its lock."""
         self._cells = memoryview(mmap.mmap(-1, _SLOTS * _CELLS * 8)).cast("q")
-        self._lock = tempfile.TemporaryFile() if is_shared else None  # noqa: SIM115
+        self._lock = tempfile.TemporaryFile(dir=shared_in) if shared_in else None  # noqa: SIM115
 
     def spend(self, key: int, size: int, limit: int, now: float) -> bool:
         """All of it, or nothing."""

@@ -76,7 +76,7 @@ def ends_its_act(request: Request) -> bool:
 
 def question_for(state: FlowState, verdict: Verdict, wish: Wish, snapshot: Snapshot) -> Question:
     request, held = state.request, placeholders_in(tuple(state.headers.items()))
-    logins = [snapshot.vault.by_placeholder[name] for name in held if name in snapshot.vault.by_placeholder]
+    logins = snapshot.vault.behind(held, state.client).values()
     credentials = sorted({plain_ascii(login.source) for login in logins if login.belongs_to(state.url)})
     if not credentials and request.act.paths:  # git logs in only once it has been asked to
         credentials = sorted({plain_ascii(x.source) for x in snapshot.vault.logins if x.belongs_to(state.url)})

@@ -5,16 +5,17 @@ from functools import lru_cache
 
 from dsh_egress.guard.state import FlowState
 from dsh_egress.model.act import Deed
-from dsh_egress.model.record import Record
+from dsh_egress.model.addresses import is_loopback, unwrapped
+from dsh_egress.model.host import Address
+from dsh_egress.model.record import Record, RecordOrigin
 from dsh_egress.model.verdict import FAILURES
 from dsh_egress.secrets.tripwire import Tripwire
 
 WITHHELD = "[withheld]"
-# With these a line stays under 4 KiB, up to which writes of several workers to one pipe do not mix.
 _PATH, _REMEDY, _NAME, _NAMES = 512, 700, 80, 12
 
 
-def record_of(state: FlowState, tripwire: Tripwire, run_id: str | None) -> Record:
+def record_of(state: FlowState, tripwire: Tripwire, origin: RecordOrigin) -> Record:
     verdict, request = state.verdict, state.request
     address = verdict.address or state.address
     second, millisecond = divmod(int(state.started * 1000), 1000)
@@ -33,7 +34,12 @@ def record_of(state: FlowState, tripwire: Tripwire, run_id: str | None) -> Recor
         aborted=not state.is_finished,
         message=verdict.why[:_REMEDY] or None,
         remedy=verdict.remedy if 0 < len(verdict.remedy) <= _REMEDY else None,
-        run=run_id,
+        run=origin.run,
+        user=state.client.name if state.client.login else origin.user,
+        machine=_machine_of(state.client.address, origin),
+        project=origin.project,
+        repository=origin.repository,
+        credentials=state.credentials[:_NAMES],
         charged=state.charged,
         approval=state.approval,
     )
@@ -51,6 +57,12 @@ def record_of(state: FlowState, tripwire: Tripwire, run_id: str | None) -> Recor
         _withhold_secrets(record, tripwire)
         record.method, record.path = record.method[:_NAME], record.path and record.path[:_PATH]
     return record
+
+
+@lru_cache(maxsize=1024)
+def _machine_of(address: Address | None, origin: RecordOrigin) -> str:
+    """Where the request was made, which for a gateway's client is not here."""
+    return origin.machine if origin.run or address is None or is_loopback(address) else str(unwrapped(address))
 
 
 def _withhold_secrets(record: Record, tripwire: Tripwire) -> None:

@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from mitmproxy import http
 
 from dsh_egress.http.messages import Fields
+from dsh_egress.model.client import Client
 from dsh_egress.model.host import Address, Host
-from dsh_egress.model.request import Client, Request
+from dsh_egress.model.request import Request
 from dsh_egress.model.url import Url
 from dsh_egress.model.verdict import Reason, Verdict, refusal
 from dsh_egress.secrets.upload import UploadScanner
@@ -90,6 +91,7 @@ class FlowState:
     redirect: str | None = None
     removed: tuple[str, ...] = ()
     unfilled: tuple[str, ...] = ()
+    credentials: tuple[str, ...] = ()
     is_finished: bool = False
     is_recorded: bool = False
     started: float = field(default_factory=time.time)

@@ -16,7 +16,7 @@ from dsh_egress.guard.refusal import verdict_for
 from dsh_egress.guard.state import FlowState, Tunnel
 from dsh_egress.http.stream import HeadTooLarge
 from dsh_egress.model import limits
-from dsh_egress.model.request import Client
+from dsh_egress.model.client import Client
 from dsh_egress.model.verdict import Refused, Verdict
 from dsh_egress.net.relay import copy, relay
 from dsh_egress.net.tls import read_hello, starts_like_tls

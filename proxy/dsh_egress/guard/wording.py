@@ -69,7 +69,7 @@ def verdict_of(decision: Decision, snapshot: Snapshot, request: Request, protoco
     if isinstance(decision, Ask) and _can_be_written(grant := decision.grant):
         remedy = _remedy(snapshot, request.host, request.port, grant, decision.needs_flag)
         wish = Wish(_wished_action(request, grant), _rule(request.host, request.port, grant), grant)
-    why = _explain(denial, snapshot.policy, request, protocol)
+    why = _explain(denial, snapshot.policy, request, protocol) + _contact(snapshot.policy, denial.layer)
     return Verdict(False, denial.reason, why, denial.rule, denial.layer, remedy, denial.address, wish=wish)
 
 
@@ -100,14 +100,21 @@ def is_about_this_machine(why: str) -> bool:
 def secret_found(secret: Secret, place: str, snapshot: Snapshot, url: Url | None = None) -> Verdict:
     """Given the `url`, the remedy says that the secret belongs there."""
     remedy, base = "", snapshot.policy.base
-    if url and secret.name and base.takes_grants:
+    if url and secret.name and base.takes_grants and secret.name not in snapshot.policy.reserved_secrets:
         remedy = _remedy(snapshot, url.host, url.port, Grant(secrets=(secret.name,)), not base.is_users)
-    return Verdict(False, Reason.SECRET_DETECTED, f"The {place} holds {secret.description}.", remedy=remedy)
+    why = f"The {place} holds {secret.description}.{_contact(snapshot.policy, base.role)}"
+    return Verdict(False, Reason.SECRET_DETECTED, why, remedy=remedy)
 
 
 def unreadable(error: Malformed) -> Verdict:
     reason = Reason.PROTOCOL_NOT_ALLOWED if isinstance(error, UnknownScheme) else Reason.MALFORMED
     return refusal(reason, f"{str(error)[0].upper()}{str(error)[1:]}.")
+
+
+def _contact(policy: Policy, role: str) -> str:
+    """Of the layer that refused. What is built in is the base's to explain."""
+    layer = next((layer for layer in policy.layers if layer.role == role), policy.base)
+    return f" Contact: {layer.file.document.contact}" if layer.file.document.contact else ""
 
 
 def _can_be_written(grant: Grant) -> bool:
@@ -163,6 +170,9 @@ def _explain(denial: Deny, policy: Policy, request: Request, protocol: str) -> s
     grant, base = denial.owners_grant, policy.base.file.name
     if grant and grant.opaque:
         why += f' It needs the rule {{host: "{request.host.text}", ports: [{request.port}], inspect: false}} in {base}.'
+    elif grant and request.host.is_localhost and policy.is_governed and policy.permits("local_model"):
+        command = allow_command(f"localhost:{request.port}", Grant(private=True, model=True))
+        why += f" Only {base} can open it, but for a model the user can run `{command}`."
     elif grant and not policy.base.is_users:
         why += f" Only {base} can open it."
     return why.strip()

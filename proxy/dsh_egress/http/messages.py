@@ -71,3 +71,10 @@ def state_length(response: http.Response, request: http.Request) -> None:
 
 def is_event_stream(response: http.Response) -> bool:
     return "event-stream" in response.headers.get("content-type", "")
+
+
+def head_size(request: http.Request) -> int:
+    """As HTTP/1.1 writes it."""
+    data = request.data
+    line = len(data.method) + len(data.path) + len(b"  HTTP/1.1\r\n\r\n")
+    return line + sum([len(name) + len(value) + len(b": \r\n") for name, value in data.headers.fields])

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from functools import lru_cache
+from ipaddress import ip_address
 from typing import cast
 
 from cryptography import x509
@@ -18,15 +19,14 @@ from dsh_egress.guard.state import has_state, state_of
 from dsh_egress.mitm import options, scrub
 from dsh_egress.mitm.layers import GatedHttpLayer
 from dsh_egress.mitm.session import Session
+from dsh_egress.model.client import Client
 from dsh_egress.model.host import Host
-from dsh_egress.model.request import Client
 from dsh_egress.net.authority import Authority, leaf_host
 from dsh_egress.server.listening import last_call, turn_away
 from dsh_egress.server.proxy import Proxy
 
 NAME = "dsh-egress"
 _LAST_HOOK = "_dsh_egress_last_hook"
-_AUDIT_SECONDS = 2
 
 
 class Egress:
@@ -49,15 +49,16 @@ class Egress:
         ports.add(getattr(ctx.options, "web_port", 0))
         if ports != self._proxy.config.snapshot.machine.own_ports:
             self._proxy.config.set_own_ports(frozenset(ports))
-        session = self.sessions[client.id] = self.new_session(client.peername[0])
+        name = client.peername[0]
+        session = self.sessions[client.id] = self.new_session(Client(name, address=ip_address(name)))
         handler = ctx.master.addons.get("proxyserver").connections[client.id]
         session.transport = handler.transports[client].writer.transport
         self._guard.metrics.set_connections(len(self.sessions))
         data.context.layers.clear()
         data.layer = GatedHttpLayer(data.context, session)
 
-    def new_session(self, client_name: str) -> Session:
-        return Session(self._guard, Client(client_name), options.buffers_responses)
+    def new_session(self, client: Client) -> Session:
+        return Session(self._guard, client, options.buffers_responses)
 
     def client_disconnected(self, client: connection.Client) -> None:
         if session := self.sessions.pop(client.id, None):
@@ -90,7 +91,7 @@ class Egress:
             await asyncio.sleep(0.02)
         for session in list(self.sessions.values()):
             session.close()
-        self._guard.audit.finish(_AUDIT_SECONDS)
+        self._guard.audit.finish()
 
 
 class _AfterChecks:

@@ -15,6 +15,7 @@ from dsh_egress.http import heads
 from dsh_egress.http.bodies import BodyReader, frame
 from dsh_egress.http.messages import by_name
 from dsh_egress.mitm.session import Session
+from dsh_egress.mitm.waiting import wait_for
 from dsh_egress.model import limits
 
 type Commands = layer.CommandGenerator[None]
@@ -95,9 +96,9 @@ class ClientSide(layers.HttpConnection):
                     yield from self._set_deadline(self._deadline or time.monotonic() + limits.HEAD_SECONDS)
                 return b""
             request, size = heads.parse_request(head)
-            if not self._is_inner:
+            if not self._is_inner and clients.logins is not None:
                 login = request.headers.get("proxy-authorization", "").encode()
-                session.client = clients.identify(session.client, login)
+                session.client = yield from wait_for(lambda _: clients.identify(session.client, login))
             targets.aim(request, session.tunnel)
         except Exception as error:
             yield from self._refuse(error)

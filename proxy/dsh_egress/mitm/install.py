@@ -25,7 +25,8 @@ from dsh_egress.mitm.addon import NAME, Egress, First, note_checked, was_checked
 from dsh_egress.mitm.stream import GatedStream
 from dsh_egress.mitm.waiting import EgressWaitHook
 from dsh_egress.mitm.websocket import OpenBridge
-from dsh_egress.net.authority import Authority
+from dsh_egress.model.client import Client
+from dsh_egress.net.kept_authority import KeptAuthority
 from dsh_egress.net.roots import CERTIFICATE_FILE
 from dsh_egress.server.proxy import Proxy
 
@@ -51,7 +52,7 @@ def _install(checks: tuple[type[Check], ...]) -> None:
     for path in startup.addon_files:
         if str(path) not in map(os.path.abspath, ctx.options.scripts):
             raise UserError(f"the policy or DSH_EGRESS_ADDON names the addon {path}: give it to mitmproxy with -s too")
-    proxy = Proxy(startup, Authority.kept_in(settings.state_dir, settings.ca_cert, settings.ca_key), checks=checks)
+    proxy = Proxy(startup, KeptAuthority(settings.state_dir, settings.ca_cert, settings.ca_key), checks=checks)
     egress, manager = Egress(proxy), ctx.master.addons
     _replace_functions(egress)
     # The master's own addons, and not the script's, so that they outlive it.
@@ -88,7 +89,9 @@ def _replace_functions(egress: Egress) -> None:
 
     def make_stream(layer: layers.HttpLayer, stream_id: int) -> Any:
         """Only a replayed flow gets here: our own layer has its own."""
-        stream = layer.streams[stream_id] = GatedStream(layer.context.fork(), stream_id, egress.new_session("replay"))
+        stream = layer.streams[stream_id] = GatedStream(
+            layer.context.fork(), stream_id, egress.new_session(Client("replay"))
+        )
         return layer.event_to_child(stream, events.Start())
 
     cast(Any, server.ConnectionHandler).hook_task = hook_task

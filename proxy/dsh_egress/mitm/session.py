@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from dsh_egress.guard.guard import Guard
 from dsh_egress.guard.link import Link
 from dsh_egress.guard.state import FlowState, Tunnel
-from dsh_egress.model.request import Client
+from dsh_egress.model.client import Client
 
 
 @dataclass(eq=False)

@@ -59,6 +59,8 @@ class Deny:
     address: Address | None = None
     owners_grant: Grant | None = None
     """What the owner of the base policy, who is not this user, could allow."""
+    always_holds: bool = False
+    """Under `mode: report` too."""
 
     @property
     def reason(self) -> Reason:

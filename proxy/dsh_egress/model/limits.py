@@ -54,8 +54,20 @@ POLICY_BYTES = 8 * MIB
 POLICY_DEPTH = 16
 POLICY_VALUES = 1_000_000
 POLICY_FETCH_SECONDS = 5
+"""For the download of a signed policy or a list to make progress."""
+DOWNLOAD_SECONDS = 600
+POLICY_START_SECONDS = 2
+"""For a start that has a good copy to wait for a newer one."""
+LIST_BYTES = 256 * MIB
+LIST_TABLES = 32
+RECORD_BYTES = MIB
+SINK_SECONDS = 20
+LAST_RECORDS_SECONDS = 3
+"""At exit, for a sink or a slow reader to take the last records."""
+HOOK_SECONDS = 60
 
 CREDENTIAL_FILE_BYTES = 16 * MIB
 
+AUDIT_FILE_BYTES = 64 * MIB
 AUDIT_FILES = 5
 """Rotated files that are kept."""

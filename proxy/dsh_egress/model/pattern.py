@@ -11,7 +11,10 @@ from dsh_egress.model.host import Address, Host, Malformed, host_of, parse_host
 
 @dataclass(frozen=True, slots=True)
 class Pattern:
-    """`example.com`, `*.example.com` (its subdomains), `**.example.com` (both), or an address range."""
+    """`example.com`, `*.example.com` (its subdomains), `**.example.com` (both), or an address range.
+
+    A `*` in `name` stands for any part of one label, as in `api-*.example.com`.
+    """
 
     name: str = ""
     stars: str = ""
@@ -30,7 +33,7 @@ class Pattern:
         return {"": [itself], "*.": [subdomain], "**.": [subdomain, itself]}[self.stars]
 
     def matches(self, host: Host) -> bool:
-        if self.network:
+        if self.network or "*" in self.name:
             return bool(Index([(self, True)]).find(host))
         if self.stars and host.address is None and host.text.endswith(f".{self.name}"):
             return True
@@ -52,13 +55,28 @@ def parse_pattern(raw: str) -> Pattern:
         return Pattern(network=parse_network(raw))
     stars = next((prefix for prefix in ("*.", "**.") if raw.startswith(prefix)), "")
     if "*" in raw[len(stars) :]:
-        raise Malformed('a wildcard must be the whole first label: write "*.example.com" or "**.example.com"')
+        return Pattern(_with_wildcards(raw[len(stars) :]), stars)
     parsed = parse_host(raw[len(stars) :])
     if parsed.address is None or (parsed.is_localhost and not stars):
         return Pattern(parsed.key, stars)
     if stars:
         raise Malformed("an address takes no wildcard: write a range, such as 10.1.0.0/16")
     return Pattern(network=parse_network(parsed.text))
+
+
+def _with_wildcards(raw: str) -> str:
+    name = raw.lower().removesuffix(".")
+    labels = name.split(".")
+    if any(label.count("*") > 1 for label in labels) or "*" in "".join(labels[-2:]) or not name.isascii():
+        raise Malformed('a label takes one wildcard, and the last two none: write "api-*.example.com"')
+    if parse_host(name.replace("*", "x")).address:
+        raise Malformed("an address takes no wildcard: write a range, such as 10.1.0.0/16")
+    return name
+
+
+def _expression(pattern: Pattern) -> re.Pattern[str]:
+    subdomains = {"": "", "*.": r"(?:[^.]+\.)+", "**.": r"(?:[^.]+\.)*"}[pattern.stars]
+    return re.compile(subdomains + re.escape(pattern.name).replace(r"\*", "[^.]*"))
 
 
 def parse_network(raw: str) -> Network:
@@ -78,7 +96,12 @@ class Index[T]:
         self._names: dict[str, list[T]] = {}
         self._parents: dict[str, list[T]] = {}
         self._ranges: dict[tuple[int, int], dict[int, list[T]]] = {}  # (IP version, host bits) -> prefix
+        self._wild: dict[str, list[tuple[re.Pattern[str], T]]] = {}  # by the labels after the last wildcard
         for pattern, value in entries:
+            if "*" in pattern.name:
+                parent = pattern.name.rpartition("*")[2].partition(".")[2]
+                self._wild.setdefault(parent, []).append((_expression(pattern), value))
+                continue
             if network := pattern.network:
                 bits = network.max_prefixlen - network.prefixlen
                 prefixes = self._ranges.setdefault((network.version, bits), {})
@@ -94,8 +117,10 @@ class Index[T]:
         if host.address is not None:
             return found + self.find_address(host.address)
         parent = host.text
-        while self._parents and (parent := parent.partition(".")[2]):
+        while (self._parents or self._wild) and (parent := parent.partition(".")[2]):
             found += self._parents.get(parent, ())
+            if parent in self._wild:
+                found += [value for expression, value in self._wild[parent] if expression.fullmatch(host.text)]
         return found
 
     def find_address(self, address: Address) -> list[T]:

@@ -1,8 +1,21 @@
 """One audit record. It never holds a body, a header's value, a query or a secret."""
 
+from dataclasses import dataclass
+
 import msgspec
 
 FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class RecordOrigin:
+    """What all the records of one proxy share. Under `serve`, only the machine."""
+
+    machine: str
+    run: str | None = None
+    user: str | None = None
+    project: str | None = None
+    repository: str | None = None
 
 
 class Record(msgspec.Struct, kw_only=True, gc=False):
@@ -39,6 +52,16 @@ class Record(msgspec.Struct, kw_only=True, gc=False):
     """The host and port that a refused redirect pointed to."""
     approval: str | None = None
     """The id of the question that it was, or was held for."""
+    user: str | None = None
+    machine: str | None = None
+    project: str | None = None
+    repository: str | None = None
+    credentials: tuple[str, ...] = ()
+    """The names of those that were filled in."""
+    seq: int | None = None
+    previous: str | None = None
+    digest: str | None = None
+    """These three are the chain, and stay last: see audit/chain.py."""
 
     @property
     def is_request(self) -> bool:

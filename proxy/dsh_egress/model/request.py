@@ -1,22 +1,11 @@
 """All that a decision is made from, beside the policy: who asks, for what, and on which machine."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from dsh_egress.model.act import SEND, Act
+from dsh_egress.model.client import NOBODY, Client
 from dsh_egress.model.host import Address, Host
 from dsh_egress.model.url import Url
-
-
-@dataclass(frozen=True, slots=True)
-class Client:
-    name: str
-    """Its login name, or else its address."""
-    login: bytes = field(default=b"", repr=False)
-    """The digest of the login that it gave."""
-
-
-NOBODY = Client("")
-"""For what the proxy asks by itself, and for `check`."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -30,12 +30,18 @@ type Answer = tuple[tuple[Address, ...], float]  # addresses, seconds to keep th
 
 class Resolver:
     def __init__(self, servers: Sequence[str], tls: Callable[[], ssl.SSLContext]) -> None:
+        self._servers, self._tls = servers, tls
         self._set = nameservers.set_resolvers(servers, tls)
         self._cache: dict[str, tuple[tuple[Address, ...], float]] = {}
         self._pending: dict[str, asyncio.Task[tuple[Address, ...]]] = {}
         self._network: object = None
         self._next_look = 0.0
         self._notice_change()
+
+    def use(self, servers: Sequence[str]) -> None:
+        if servers != self._servers:
+            self._servers, self._set = servers, nameservers.set_resolvers(servers, self._tls)
+            self._cache.clear()
 
     def own_addresses(self) -> frozenset[Address]:
         self._notice_change()

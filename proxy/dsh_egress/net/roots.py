@@ -20,20 +20,21 @@ def system_bundle() -> Path | None:
     return next((path for path in SYSTEM_BUNDLES if path.exists()), None)
 
 
-def read_roots(extra: Sequence[Path] = ()) -> bytes:
+def read_roots(extra: Sequence[Path | bytes] = (), reads_cert_file: bool = True) -> bytes:
     """The PEM of SSL_CERT_FILE, or else of the system's bundle, and of `extra`."""
-    named = os.environ.get("SSL_CERT_FILE")
+    named = os.environ.get("SSL_CERT_FILE") if reads_cert_file else None
     bundle = Path(named) if named else system_bundle()
     if bundle is None:
         raise UserError("this system has no CA bundle. Install ca-certificates, or set SSL_CERT_FILE.")
     roots = []
     for path in (bundle, *extra):
         try:
-            roots.append(b"".join(certificates_in(path.read_bytes())))
+            roots.append(b"".join(certificates_in(path.read_bytes() if isinstance(path, Path) else path)))
         except OSError as error:
             raise UserError(f"cannot read the trusted roots: {explain(error)}") from None
         if not roots[-1]:
-            raise UserError(f"{path} holds no PEM certificate, so it cannot serve as trusted roots")
+            name = path if isinstance(path, Path) else "an entry of `network.roots`"
+            raise UserError(f"{name} holds no PEM certificate, so it cannot serve as trusted roots")
     return b"".join(roots)
 
 

@@ -13,11 +13,16 @@ _SERVER_NAME = 0
 @lru_cache(maxsize=32)
 def client_context(roots: bytes, checks_name: bool = True) -> ssl.SSLContext:
     """Without `checks_name`, the caller must call `require_name`."""
+    context = new_client_context(roots)
+    context.check_hostname = checks_name
+    context.set_alpn_protocols(["http/1.1"])
+    return context
+
+
+def new_client_context(roots: bytes) -> ssl.SSLContext:
     # Not create_default_context: it honours SSLKEYLOGFILE, and its strict mode rejects many company CAs.
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-    context.check_hostname = checks_name
     context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
-    context.set_alpn_protocols(["http/1.1"])
     try:
         context.load_verify_locations(cadata=roots.decode("ascii"))
     except (ssl.SSLError, UnicodeError):

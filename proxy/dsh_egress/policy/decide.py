@@ -18,13 +18,14 @@ from dsh_egress.policy.schema import AllowRule
 
 
 def decide(policy: Policy, request: Request, machine: Machine) -> Decision:
+    policy = policy.for_client(request.client)
     if refusal := _expired(policy, machine) or _telemetry(policy, request, machine):
         return refusal
     known = known_addresses(request.host)
     addresses = known or request.addresses
     answers = [(layer, rules.apply(policy, layer, request, addresses, machine)) for layer in policy.layers]
     refusals = [(layer, answer) for layer, answer in answers if isinstance(answer, Deny)]
-    enforced = [(layer, refusal) for layer, refusal in refusals if policy.enforces(layer)]
+    enforced = [(layer, refusal) for layer, refusal in refusals if refusal.always_holds or policy.enforces(layer)]
 
     # A name that the rules refuse is never looked up, so its addresses cannot be the reason.
     closed = _closed_address(policy, request, addresses, machine) if known or not enforced else None
@@ -51,6 +52,7 @@ def decide(policy: Policy, request: Request, machine: Machine) -> Decision:
 
 def decide_uninspected(policy: Policy, request: Request, machine: Machine) -> Deny | Ask:
     """For a connection that turned out not to be HTTP, although no rule made it an opaque tunnel."""
+    policy = policy.for_client(request.client)
     decision = decide(policy, request, machine)
     can_lift, needs_flag = policy.base.takes_grants, not policy.base.is_users
     if isinstance(decision, Allow):

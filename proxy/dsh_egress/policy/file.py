@@ -3,7 +3,8 @@
 import difflib
 import hashlib
 import stat
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
@@ -13,9 +14,10 @@ from pydantic_core import ErrorDetails
 
 from dsh_egress.messages import UserError, explain
 from dsh_egress.model import dsh, limits
-from dsh_egress.model.pattern import Index
 from dsh_egress.policy import schema
-from dsh_egress.policy.schema import AllowRule, Document, Rule
+from dsh_egress.policy.host_list import HostList
+from dsh_egress.policy.rule_index import RuleIndex
+from dsh_egress.policy.schema import AllowRule, DenyRule, Document, Rule
 from dsh_egress.policy.syntax import Location, Problem, Tree, Unreadable, read_tree
 
 SHIPPED = Path(__file__).parent.parent / "policies"
@@ -23,7 +25,10 @@ SHIPPED_NAMES = ("default", "open", "strict")
 
 _SECTIONS: dict[str, type[schema.Section]] = {
     "allow": AllowRule,
-    "deny": Rule,
+    "deny": DenyRule,
+    "network": schema.NetworkSettings,
+    "audit": schema.Audit,
+    "sinks": schema.Sink,
     "privacy": schema.Privacy,
     "credentials": schema.Credential,
     "secrets": schema.Secrets,
@@ -46,14 +51,34 @@ class PolicyFile:
     tree: Tree
     digest: str
     data: bytes
+    lists: Mapping[str, HostList] = field(default_factory=dict)
+    """By what its rules call them. config/lists.py reads them."""
 
     @cached_property
-    def allow(self) -> Index[tuple[int, AllowRule]]:
-        return Index((rule.host, (number, rule)) for number, rule in enumerate(self.document.allow))
+    def allow(self) -> RuleIndex[AllowRule]:
+        return RuleIndex(self.document.allow, self.lists)
 
     @cached_property
-    def deny(self) -> Index[tuple[int, Rule]]:
-        return Index((rule.host, (number, rule)) for number, rule in enumerate(self.document.deny))
+    def deny(self) -> RuleIndex[DenyRule]:
+        return RuleIndex(self.document.deny, self.lists)
+
+    @cached_property
+    def unusual_rules(self) -> list[Rule]:
+        """Those with a list, clients or an end."""
+        return [x for x in (*self.document.allow, *self.document.deny) if x.list or x.clients or x.expires]
+
+    @property
+    def version(self) -> str:
+        """It changes with the file, and with its lists."""
+        return self.digest + "".join(one.digest for one in self.lists.values())
+
+    @property
+    def is_signed(self) -> bool:
+        return self.name.startswith("https://")
+
+    def beside(self, name: str) -> Path:
+        """A file that this one names."""
+        return Path("/" if self.is_signed else self.name).parent / Path(name).expanduser()
 
     def cite(self, text: str, *location: str | int) -> str:
         return f"{text} ({self.where(*location)})"
@@ -121,7 +146,7 @@ def _describe(detail: ErrorDetails) -> str:
     key, value = keys[-1] if keys else "", detail["input"]
     match detail["type"]:
         case "extra_forbidden":
-            known = list((_SECTIONS[keys[0]] if len(keys) > 1 else Document).model_fields)
+            known = list((_SECTIONS.get(keys[-2], Document) if len(keys) > 1 else Document).model_fields)
             nearest = difflib.get_close_matches(key, known, 1, 0.5)
             fix = f"did you mean `{nearest[0]}`?" if nearest else f"the keys here are {', '.join(known)}"
             return f"unknown key `{key}`: {fix}"
@@ -143,10 +168,10 @@ def _contradictions(file: PolicyFile) -> list[tuple[Location, str]]:
     if not document.privacy.identity_headers == document.privacy.body_extensions == "keep":
         found += [
             (("allow", number), "`inspect: false` on the model API would let DSH's identity through: remove it")
-            for number, rule in file.allow.find(dsh.MODEL_API.host)
-            if not rule.inspect and dsh.MODEL_API.port in (rule.ports or [dsh.MODEL_API.port])
+            for number, rule in enumerate(document.allow)
+            if not rule.inspect and dsh.MODEL_API.port in rule.allowed_ports and rule.host.matches(dsh.MODEL_API.host)
         ]
     if document.source:
-        others = document.model_fields_set - {"version", "source"}
+        others = document.model_fields_set - {"version", "source", "network", "permit"}
         found += [((key,), f"`{key}` cannot stand beside `source`: move it to the signed policy") for key in others]
     return found

@@ -1,18 +1,21 @@
 """The effective policy: a base, and layers that can only tighten it."""
 
+import copy
 import hashlib
+import math
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from operator import attrgetter
-from pathlib import Path
 from typing import NamedTuple
 
+from dsh_egress.model.client import NOBODY, Client
 from dsh_egress.model.host import Host
-from dsh_egress.model.pattern import HostSet
+from dsh_egress.model.pattern import HostSet, Pattern
 from dsh_egress.model.request import Machine
 from dsh_egress.policy.file import PolicyFile, shipped
-from dsh_egress.policy.schema import AllowRule, Credential, Document, Launch
+from dsh_egress.policy.schema import AllowRule, Credential, Document, Launch, Permit, Sink
 
 
 class Role(StrEnum):
@@ -30,7 +33,7 @@ class Named(NamedTuple):
 
     @property
     def citation(self) -> str:
-        return self.file.cite(f"allow {self.rule.host}", "allow", self.number)
+        return self.file.cite(f"allow {self.rule.list or self.rule.host}", "allow", self.number)
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,27 +42,40 @@ class Layer:
     file: PolicyFile
     grants: PolicyFile | None = None
     """Allow rules that the user has given beside this file."""
+    pointer: PolicyFile | None = None
+    """The file whose `source` led to this one."""
+    local_models: tuple[Named, ...] = ()
+    """Rules of the user's that the organisation lets count as its own."""
+    client: Client = NOBODY
+    now: float = 0
+    """These two say which rules apply."""
+
+    @property
+    def permitted(self) -> frozenset[Permit]:
+        return self.file.document.permit | (self.pointer.document.permit if self.pointer else frozenset())
 
     @property
     def takes_grants(self) -> bool:
         """A project's policy does not. An organisation's or a signed one does only if it says so."""
-        if self.role is Role.ORGANISATION or self.file.name.startswith("https://"):
-            return "approvals" in self.file.document.permit
+        if self.role is Role.ORGANISATION or self.file.is_signed:
+            return "approvals" in self.permitted
         return self.role is not Role.PROJECT
 
     @property
     def allow_rules(self) -> tuple[AllowRule, ...]:
-        return self.file.document.allow + (self.grants.document.allow if self.grants else ())
+        granted = self.grants.document.allow if self.grants else ()
+        return self.file.document.allow + granted + tuple(named.rule for named in self.local_models)
 
     def naming(self, host: Host, port: int) -> list[Named]:
         """The allow rules for this host and port."""
-        return [
+        found = [
             Named(rule, file, number)
             for file in ((self.file, self.grants) if self.grants else (self.file,))
             if file.document.allow
             for number, rule in file.allow.find(host)
-            if port in rule.allowed_ports
         ]
+        found += self.local_models if host.is_localhost else ()
+        return [x for x in found if port in x.rule.allowed_ports and x.rule.applies(self.client, self.now)]
 
     @property
     def is_users(self) -> bool:
@@ -77,21 +93,38 @@ SWITCHES: dict[str, object] = {
 }
 
 
+_MOST_VIEWS = 10_000
 _LOOSEST_FIRST = (None, "allow", "read", "deny")
 
 
 class Policy:
-    def __init__(self, layers: Sequence[Layer], grants: PolicyFile | None = None) -> None:
+    def __init__(
+        self,
+        layers: Sequence[Layer],
+        grants: PolicyFile | None = None,
+        client: Client | None = None,
+        now: float | None = None,
+    ) -> None:
+        """With a `client`, it is for that one alone. `now` says which rules have ended."""
         if not layers or layers[0].role is Role.PROJECT:
             layers = [Layer(Role.DEFAULT, shipped("default")), *layers]
-        self.grants = grants
-        self.layers = tuple(replace(layer, grants=grants) if layer.takes_grants else layer for layer in layers)
-        self.base = self.layers[0]
+        self.grants, self.client, self.now = grants, client, time.time() if now is None else now
+        layers = [
+            replace(layer, grants=grants if layer.takes_grants else None, client=client or NOBODY, now=self.now)
+            for layer in layers
+        ]
+        if layers[0].role is Role.ORGANISATION and "local_model" in layers[0].permitted:
+            layers[0] = replace(layers[0], local_models=tuple(_local_models(layers[1:], grants)))
+        self.layers, self.base = tuple(layers), layers[0]
         files = [layer.file for layer in self.layers]
         documents = [file.document for file in files]
-        self.digest = hashlib.sha256("".join(file.digest for file in (*files, grants) if file).encode()).hexdigest()[
-            :12
-        ]
+        versions = "".join(file.version for file in (*files, grants) if file)
+        self.digest = hashlib.sha256(versions.encode()).hexdigest()[:12]
+        unusual = [rule for file in (*files, grants) if file for rule in file.unusual_rules]
+        self.tells_clients_apart = client is None and any(rule.clients for rule in unusual)
+        ends = [rule.expires.timestamp() for rule in unusual if rule.expires]
+        self.next_rule_ends = min((end for end in ends if end > self.now), default=math.inf)
+        self._views: dict[Client, Policy] = {}
 
         tight = {key: self.switch(key)[0] == value for key, value in SWITCHES.items()}
         self.enforces_base = tight["mode"]
@@ -109,22 +142,52 @@ class Policy:
         self.collectors = HostSet(documents[0].privacy.collectors)
         # Binding one takes a real value away from the agent, so the user's own layers may do it too.
         self.credentials: list[Credential] = []
+        organisation = documents[0] if self.is_governed else shipped("default").document
+        self.reserved_secrets = {*organisation.secrets.variables, *(x.variable for x in organisation.credentials)}
+        """By name, those whose places only the organisation chooses."""
         for layer in self.layers:
             bound = {entry.variable for entry in self.credentials}
-            if layer.role is not Role.PROJECT:
-                self.credentials += [x for x in layer.file.document.credentials if x.variable not in bound]
+            bound |= set() if layer is self.base else self.reserved_secrets
+            entries = () if layer.role is Role.PROJECT else layer.file.document.credentials
+            self.credentials += [x for x in entries if x.variable not in bound and self._is_for_our_client(x)]
         self.secret_files = tuple(name for document in documents for name in document.secrets.files)
         self.secret_variables = tuple(name for document in documents for name in document.secrets.variables)
         self.addon_files = [
-            Path(layer.file.name).parent / Path(name).expanduser()
-            for layer in self.layers
-            if layer.role is not Role.PROJECT
-            for name in layer.file.document.addons
+            file.beside(name) for file in self._files_trusted_with("addons") for name in file.document.addons
+        ]
+        self.sinks: list[tuple[Sink, PolicyFile]] = [
+            (sink, file) for file in self._files_trusted_with("sinks") for sink in file.document.audit.sinks
         ]
         self.shown_stores = documents[0].secrets.show
         self.hidden_paths = tuple(name for document in documents for name in document.secrets.hide)
         dated = [(x.file.document.expires, x) for x in self.layers if x.file.document.expires]
         self.expiry = min(dated, key=lambda pair: pair[0], default=None)
+
+    @property
+    def is_governed(self) -> bool:
+        return self.base.role is Role.ORGANISATION
+
+    def permits(self, what: Permit) -> bool:
+        """What weakens a check is the user's choice, unless there is an organisation's policy."""
+        return not self.is_governed or what in self.base.permitted
+
+    def for_client(self, client: Client) -> "Policy":
+        if not self.tells_clients_apart:
+            return self
+        if client not in self._views:
+            if len(self._views) >= _MOST_VIEWS:
+                self._views.clear()
+            view = self._views[client] = copy.copy(self)
+            view.layers = tuple(replace(layer, client=client) for layer in self.layers)
+            view.base, view.client, view.tells_clients_apart = view.layers[0], client, False
+        return self._views[client]
+
+    def _is_for_our_client(self, entry: Credential) -> bool:
+        return self.client is None or entry.clients is None or self.client in entry.clients
+
+    def _files_trusted_with(self, what: Permit) -> list[PolicyFile]:
+        layers = self.layers if self.permits(what) else self.layers[:1]
+        return [layer.file for layer in layers if layer.role is not Role.PROJECT]
 
     @property
     def tunnels_beyond_ssh(self) -> list[AllowRule]:
@@ -142,7 +205,12 @@ class Policy:
 
     def secrets_bound_to(self, host: Host, port: int) -> frozenset[str]:
         """The names of the secrets that the base says belong to this host."""
-        return frozenset(name for named in self.base.naming(host, port) for name in named.rule.secrets)
+        return frozenset(
+            name
+            for named in self.base.naming(host, port)
+            for name in named.rule.secrets
+            if named.file is self.base.file or name not in self.reserved_secrets
+        )
 
     def is_model_api(self, host: Host, port: int, machine: Machine) -> bool:
         if (host.key, port) in machine.model_apis:
@@ -166,19 +234,25 @@ class Policy:
         """One line for each tightening layer that tries to loosen."""
         for layer in self.layers[1:]:
             document = layer.file.document
+            taken = [named.rule for named in self.base.local_models]
+            rules = [rule for rule in document.allow if rule not in taken]
             tried = {
-                "allow": document.allow and document.unlisted not in ("read", "deny"),
+                "allow": rules and document.unlisted not in ("read", "deny"),
                 "unlisted": document.unlisted == "allow" and self.base_unlisted != "allow",
                 "read_budget": (document.read_budget or 0) > self.read_budget,
-                "model": any(rule.model for rule in document.allow),
+                "model": any(rule.model for rule in rules),
                 "any_login": any(rule.any_login for rule in document.allow),
-                "private": any(rule.private for rule in document.allow),
+                "private": any(rule.private for rule in rules),
                 "inspect: false": any(not rule.inspect for rule in document.allow),
                 "privacy.collectors": document.privacy.collectors,
-                "credentials": any(entry not in self.credentials for entry in document.credentials),
+                "credentials": any(
+                    x not in self.credentials and self._is_for_our_client(x) for x in document.credentials
+                ),
                 "secrets": any(rule.secrets for rule in document.allow),
                 "secrets.show": set(document.secrets.show) - set(self.shown_stores),
-                "addons": layer.role is Role.PROJECT and document.addons,
+                "addons": document.addons and layer.file not in self._files_trusted_with("addons"),
+                "audit.sinks": document.audit.sinks and layer.file not in self._files_trusted_with("sinks"),
+                "network": document.network.model_fields_set,
                 "permit": document.permit,
             }
             for key, tighter in SWITCHES.items():
@@ -189,6 +263,15 @@ class Policy:
                     f"{layer.file.name} can only tighten {self.base.file.name}, "
                     f"so these grant nothing: {', '.join(names)}"
                 )
+
+
+def is_local_model(rule: AllowRule) -> bool:
+    return rule.model and rule.host == Pattern("localhost") and rule.ports is not None and not rule.secrets
+
+
+def _local_models(layers: Sequence[Layer], grants: PolicyFile | None) -> Iterator[Named]:
+    for file in filter(None, [*(layer.file for layer in layers if layer.role is not Role.PROJECT), grants]):
+        yield from (Named(rule, file, at) for at, rule in enumerate(file.document.allow) if is_local_model(rule))
 
 
 def _strictness(document: Document) -> int:

@@ -7,10 +7,11 @@ from dsh_egress.model.host import Address
 from dsh_egress.model.request import Machine, Request
 from dsh_egress.policy import paths
 from dsh_egress.policy.layers import Layer, Named, Policy
-from dsh_egress.policy.schema import WEB_PORTS, AllowRule, Rule
+from dsh_egress.policy.schema import WEB_PORTS, AllowRule, DenyRule, Rule
 
 BY_DENY_RULE = (Cause.DENIED_HOST, Cause.DENIED_REQUEST)
 _NO_OBJECTION = Allow()
+_NO_ENDPOINTS = Machine()
 _MODEL_API = Allow("the model API")
 _COLLECTOR = Allow("a telemetry collector that `privacy` allows")
 MCP_SERVER = Allow("an MCP server in DSH's configuration")
@@ -21,10 +22,9 @@ def apply(
 ) -> Allow | Deny:
     for number, denying in _denying(layer, request, addresses):
         if _deny_matches(denying, request):
-            # A range is left out of the citation: it would tell the client what the name resolves to.
-            text = "deny range" if denying.host.network and not request.host.address else f"deny {denying.host}"
             cause = Cause.DENIED_REQUEST if denying.reads_requests else Cause.DENIED_HOST
-            return Deny(cause, layer.file.cite(text, "deny", number), layer.role, denying.reason or "")
+            citation = layer.file.cite(_deny_text(layer, denying, request), "deny", number)
+            return Deny(cause, citation, layer.role, denying.reason or "", always_holds=denying.mode is not None)
 
     unlisted = policy.unlisted_in(layer)
     if layer is not policy.base and unlisted == "allow":
@@ -47,6 +47,14 @@ def apply(
     return _as_unlisted(layer, unlisted, request, is_named=bool(named))
 
 
+def _deny_text(layer: Layer, rule: DenyRule, request: Request) -> str:
+    """A range is left out: it would tell the client what the name resolves to."""
+    if rule.list:
+        line = layer.file.lists[rule.list].line_of(request.host)
+        return f"deny {rule.list.partition('?')[0]}" + (f":{line}" if line else "")
+    return "deny range" if rule.host.network and not request.host.address else f"deny {rule.host}"
+
+
 def needs_requests(policy: Policy, layer: Layer, request: Request) -> bool:
     """Whether this layer can judge the host only by seeing each request."""
     if any(rule.reads_requests for _, rule in _denying(layer, request, request.addresses)):
@@ -65,7 +73,8 @@ def _as_unlisted(layer: Layer, unlisted: str, request: Request, is_named: bool) 
     if unlisted == "deny":
         if request.host.text == dsh.MODEL_API.host.text and request.act.deed is Deed.PROVIDER_FETCH:
             return Deny(Cause.SENDS, citation, layer.role)
-        return Deny(Cause.PORT if layer.file.allow.find(request.host) else Cause.UNLISTED, citation, layer.role)
+        on_other_ports = any(rule.applies(layer.client, layer.now) for _, rule in layer.file.allow.find(request.host))
+        return Deny(Cause.PORT if on_other_ports else Cause.UNLISTED, citation, layer.role)
     if request.port not in WEB_PORTS:
         return Deny(Cause.PORT, citation, layer.role)
     if unlisted == "allow" or request.method is None:
@@ -84,14 +93,16 @@ def _for_dsh(policy: Policy, unlisted: str, request: Request, machine: Machine) 
         return _MODEL_API
     if unlisted != "read" or port not in WEB_PORTS:
         return None
-    if policy.is_model_api(host, port, machine):
+    may_choose = policy.permits("endpoints")  # the user's environment and DSH's configuration name the machine's
+    if policy.is_model_api(host, port, machine if may_choose else _NO_ENDPOINTS):
         return _MODEL_API
     if request.act.is_read:  # the others can be read like any host
         return None
-    is_dshs_collector = host.text in dsh.COLLECTOR_NAMES or (machine.collector and machine.collector.host == host)
+    is_moved_here = may_choose and machine.collector and machine.collector.host == host
+    is_dshs_collector = host.text in dsh.COLLECTOR_NAMES or is_moved_here
     if (is_dshs_collector and not policy.blocks_telemetry) or host in policy.collectors:
         return _COLLECTOR
-    return MCP_SERVER if (host.key, port, request.path) in machine.mcp_servers else None
+    return MCP_SERVER if may_choose and (host.key, port, request.path) in machine.mcp_servers else None
 
 
 def _refuses_foreign_login(policy: Policy, named: list[Named], request: Request, machine: Machine) -> bool:
@@ -100,13 +111,17 @@ def _refuses_foreign_login(policy: Policy, named: list[Named], request: Request,
     return not request.act.is_read or policy.is_model_api(request.host, request.port, machine)
 
 
-def _denying(layer: Layer, request: Request, addresses: tuple[Address, ...]) -> list[tuple[int, Rule]]:
+def _denying(layer: Layer, request: Request, addresses: tuple[Address, ...]) -> list[tuple[int, DenyRule]]:
+    """Those that hold under `mode: report` come first."""
     if not layer.file.document.deny:
         return []
     found = layer.file.deny.find(request.host)
     for address in addresses:
         found += layer.file.deny.find_address(address)
-    return [(number, rule) for number, rule in found if rule.ports is None or request.port in rule.ports]
+    if not found:
+        return found
+    on_port = [(number, rule) for number, rule in found if rule.ports is None or request.port in rule.ports]
+    return sorted((x for x in on_port if x[1].applies(layer.client, layer.now)), key=lambda x: x[1].mode is None)
 
 
 def _deny_matches(rule: Rule, request: Request) -> bool:

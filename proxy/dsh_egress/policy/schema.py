@@ -24,9 +24,11 @@ from pydantic import (
 from pydantic_core import PydanticCustomError
 
 from dsh_egress.model.addresses import Network
+from dsh_egress.model.client import Client, ClientSet, described_client, parse_clients
 from dsh_egress.model.host import Address, parse_authority
 from dsh_egress.model.pattern import Pattern, parse_network, parse_pattern
 from dsh_egress.model.ports import Ports, parse_ports
+from dsh_egress.model.sink_url import SinkUrl, parse_sink_url
 from dsh_egress.model.verdict import Reason
 from dsh_egress.policy.paths import check_pattern
 
@@ -49,12 +51,17 @@ def _host(text: str) -> Pattern:
     return parse_pattern(text)
 
 
-def _ports(value: object) -> Ports:
-    if not isinstance(value, list):
-        raise ValueError(f"it takes a list: write [{value if isinstance(value, str) else '...'}]")
-    if not value:
-        raise PydanticCustomError("too_short", "it is empty")
-    return parse_ports(map(str, value))
+def _from_list(parse: Callable[[list[str]], Any]) -> PlainValidator:
+    def validate(value: object) -> Any:
+        if not isinstance(value, list):
+            raise PydanticCustomError("tuple_type", "it takes a list")
+        if not value:
+            raise PydanticCustomError("too_short", "it is empty")
+        if not all(isinstance(item, str) for item in value):
+            raise ValueError("each entry is one piece of text")
+        return parse(value)
+
+    return PlainValidator(validate, json_schema_input_type=list[int | str])
 
 
 def is_method(text: str) -> bool:
@@ -94,11 +101,32 @@ def _expand(value: object) -> object:
     return {"host": match[1], "ports": [match[2]]} if match else {"host": value}
 
 
+_ONE_OR_MANY = BeforeValidator(lambda v: [v] if isinstance(v, str) else v, json_schema_input_type=str | list[str])
 _FOLD = BeforeValidator(lambda value: value.lower() if isinstance(value, str) else value)
 type HostPattern = Annotated[Pattern, _from_text(_host)]
 type Endpoint = Annotated[tuple[Pattern, int | None], _from_text(_endpoint)]
 type Method = Annotated[str, AfterValidator(_method)]
-type PortList = Annotated[Ports, PlainValidator(_ports, json_schema_input_type=list[int | str])]
+type PortList = Annotated[Ports, _from_list(parse_ports)]
+type Clients = Annotated[ClientSet, _from_list(parse_clients)]
+type Moment = Annotated[datetime, _from_text(_moment)]
+type Permit = Literal[
+    "addons",
+    "approvals",
+    "audit_log",
+    "clients_file",
+    "dns",
+    "endpoints",
+    "fake_ip",
+    "local_model",
+    "parent_proxy",
+    "parent_resolves",
+    "policy_poll",
+    "publish",
+    "share_socket",
+    "show_secret",
+    "sinks",
+    "trust",
+]
 type AllowOrDeny = Annotated[Literal["allow", "deny"], _FOLD]
 type StripOrKeep = Annotated[Literal["strip", "keep"], _FOLD]
 type Variable = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
@@ -109,7 +137,11 @@ class Section(BaseModel):
 
 
 class Rule(Section):
-    host: HostPattern = Field(description='A name, "*.name", "**.name", an address or a range.')
+    host: HostPattern = Field(
+        default_factory=Pattern, description='A name, "*.name", "**.name", "api-*.name", an address or a range.'
+    )
+    list: str | None = Field(None, description="In place of `host`: a file, or an https URL, with one host to a line.")
+    sha256: Annotated[str, _FOLD, Field(pattern="^[0-9a-f]{64}$")] | None = Field(None, description="Of that list.")
     ports: PortList | None = Field(
         None, description="Ports, and ranges such as 8000-8099. Default: 80 and 443 under allow, all under deny."
     )
@@ -118,10 +150,31 @@ class Rule(Section):
         None, min_length=1, description="`*` stays inside a segment; `**` is any number of segments."
     )
     reason: str | None = Field(None, max_length=500, description="Why. A deny rule's refusal shows it.")
+    clients: Clients | None = Field(None, description="Only for these logins, groups or address ranges.")
+    expires: Moment | None = Field(None, description="From then on the rule is as if it were not there.")
+
+    def applies(self, client: Client, now: float) -> bool:
+        return (self.clients is None or client in self.clients) and not (
+            self.expires and now >= self.expires.timestamp()
+        )
+
+    @model_validator(mode="after")
+    def _names_hosts_once(self) -> Self:
+        if (self.list is None) == (self.host == Pattern()):
+            raise ValueError("`host` is missing: add it" if self.list is None else "give `host` or `list`, not both")
+        if self.list and "://" in self.list and not (self.list.startswith("https://") and self.sha256):
+            raise ValueError("a list at a URL needs https, and its `sha256`")
+        if self.sha256 and self.list is None:
+            raise ValueError("`sha256` belongs to a `list`")
+        return self
 
     @property
     def reads_requests(self) -> bool:
         return self.methods is not None or self.paths is not None
+
+
+class DenyRule(Rule):
+    mode: Annotated[Literal["enforce"], _FOLD] | None = Field(None, description="It holds under `mode: report` too.")
 
 
 class AllowRule(Rule):
@@ -171,6 +224,7 @@ class Credential(Section):
     headers: tuple[Annotated[str, Field(pattern=r"^[\w-]+$")], ...] = Field(
         (), description="Headers to fill in, beside those whose names speak of a key, a token or authentication."
     )
+    clients: Clients | None = Field(None, description="Only for these logins, groups or address ranges.")
 
 
 class Secrets(Section):
@@ -184,6 +238,32 @@ class Secrets(Section):
 class Source(Section):
     url: str = Field(pattern="^https://", description="The https URL of the signed policy.")
     keys: tuple[str, ...] = Field(min_length=1, description="Public keys: PEM text, or paths to it.")
+    audience: str | None = Field(None, description="Take only a policy that lists this under `audience`.")
+
+
+class NetworkSettings(Section):
+    parent_proxy: str | None = Field(None, repr=False, description="http[s]://[user:password@]host:port, or none.")
+    no_proxy: tuple[str, ...] = Field((), description="Hosts that are reached without it.")
+    dns: tuple[str, ...] = Field((), description="Name servers, each as for --dns.")
+    roots: tuple[str, ...] = Field((), description="Roots to trust beside the system's: PEM text, or paths to it.")
+    policy_poll: float | None = Field(None, ge=0.1, le=86400, description="Seconds between polls of a signed policy.")
+
+
+class Sink(Section):
+    url: Annotated[SinkUrl, _from_text(parse_sink_url)] = Field(
+        description="https://HOST/v1/logs for OTLP, or syslog+tls://HOST:6514."
+    )
+    headers: dict[str, str] = Field(default_factory=dict, description="For OTLP. The agent can read these.")
+    token_file: str | None = Field(None, description="For OTLP: a bearer token, which is hidden from the agent.")
+    certificate: str | None = Field(None, description="A client certificate and its key, in one PEM file, likewise.")
+
+
+def _expand_sink(value: object) -> object:
+    return {"url": value} if isinstance(value, str) else value
+
+
+class Audit(Section):
+    sinks: tuple[Annotated[Sink, BeforeValidator(_expand_sink, json_schema_input_type=str | Sink)], ...] = ()
 
 
 class Test(Section):
@@ -193,10 +273,10 @@ class Test(Section):
     body: str = ""
     expect: AllowOrDeny
     reason: Annotated[Reason, _FOLD] | None = None
-    resolves_to: Annotated[
-        tuple[Annotated[Address, _from_text(ip_address)], ...],
-        BeforeValidator(lambda v: [v] if isinstance(v, str) else v, json_schema_input_type=str | list[str]),
-    ] = ()
+    resolves_to: Annotated[tuple[Annotated[Address, _from_text(ip_address)], ...], _ONE_OR_MANY] = ()
+    client: Annotated[Client, _from_list(described_client), _ONE_OR_MANY] | None = Field(
+        None, description="The login, groups and address of whoever asks."
+    )
 
 
 class Document(Section):
@@ -204,9 +284,11 @@ class Document(Section):
 
     version: Annotated[Literal[1], BeforeValidator(lambda value: 1 if value == "1" else value)]
     revision: int | None = Field(None, ge=0, description="Required when signed. It must grow with each change.")
-    expires: Annotated[datetime, _from_text(_moment)] | None = Field(
-        None, description="Required when signed. From then on all traffic is refused."
+    audience: Annotated[tuple[str, ...], _ONE_OR_MANY] = Field(
+        (), description="When signed: the URLs, or the names under `source`, that it is meant for."
     )
+    contact: str | None = Field(None, max_length=200, description="Where to ask. Refusals show it.")
+    expires: Moment | None = Field(None, description="Required when signed. From then on all traffic is refused.")
     source: Source | None = Field(None, description="Stands for a signed policy at a URL.")
     unlisted: Annotated[Literal["read", "allow", "deny"], _FOLD] | None = Field(
         None, description="For hosts that no allow rule names. read: reads pass, within the budget; sends do not."
@@ -218,15 +300,17 @@ class Document(Section):
         None, description="report logs what allow, deny and unlisted would refuse, and passes it."
     )
     allow: tuple[Annotated[AllowRule, BeforeValidator(_expand, json_schema_input_type=str | AllowRule)], ...] = ()
-    deny: tuple[Annotated[Rule, BeforeValidator(_expand, json_schema_input_type=str | Rule)], ...] = ()
+    deny: tuple[Annotated[DenyRule, BeforeValidator(_expand, json_schema_input_type=str | DenyRule)], ...] = ()
+    network: NetworkSettings = Field(default_factory=NetworkSettings)
+    audit: Audit = Field(default_factory=Audit)
     privacy: Privacy = Field(default_factory=Privacy)
     credentials: tuple[Credential, ...] = ()
     secrets: Secrets = Field(default_factory=Secrets)
     launch: Launch = Field(default_factory=Launch)
     addons: tuple[str, ...] = Field((), description="mitmproxy addons to load at start. Not in a project's policy.")
-    permit: frozenset[
-        Annotated[Literal["fake_ip", "parent_resolves", "share_socket", "show_secret", "approvals"], _FOLD]
-    ] = Field(frozenset(), description="In the organisation's policy: the loosening settings that users may give.")
+    permit: frozenset[Annotated[Permit, _FOLD]] = Field(
+        frozenset(), description="In the organisation's policy: what users may loosen."
+    )
     tests: tuple[Test, ...] = ()
 
     def has_expired(self, now: float) -> bool:

@@ -6,7 +6,7 @@ from dsh_egress.config.accepted import Accepted
 from dsh_egress.config.grants import StandingGrant
 from dsh_egress.guard.questions import Question, lasting_action
 from dsh_egress.messages import UserError, plain_ascii
-from dsh_egress.model.request import NOBODY
+from dsh_egress.model.client import NOBODY
 from dsh_egress.server.proxy import Proxy
 
 _NOTE_CHARACTERS = 500

@@ -46,6 +46,10 @@ class Asking:
     async def stop(self) -> None:
         await self._desktop.withdraw_all()
 
+    @property
+    def has_refused_work(self) -> bool:
+        return self._summary.has_refused_work
+
     def summary(self) -> str:
         def is_allowed_now(request: Request, rule: str) -> bool:
             verdict = judge(self._proxy.config.snapshot, request)

@@ -1,6 +1,7 @@
 """What `run` settles, or warns of, before it starts anything."""
 
 import contextlib
+import hashlib
 import importlib.util
 import os
 import sys
@@ -9,9 +10,10 @@ import time
 from pathlib import Path
 
 from dsh_egress.config.dsh_setup import subject_of
+from dsh_egress.config.lists import list_files
 from dsh_egress.config.settings import Settings, user_policy_path
 from dsh_egress.config.snapshot import Snapshot, describe_machine
-from dsh_egress.config.sources import ORGANISATION_POLICY, require_permit
+from dsh_egress.config.sources import ORGANISATION_POLICY
 from dsh_egress.config.startup import Startup
 from dsh_egress.messages import UserError, say
 from dsh_egress.model import dsh
@@ -28,11 +30,8 @@ def check_settings(policy: Policy, settings: Settings) -> None:
     if settings.ask and settings.no_confine:
         raise UserError("--ask cannot go with --no-confine, under which the command could answer its own questions")
     for layer in policy.layers:
-        if layer.file.document.launch.require_confinement:
-            if settings.no_confine:
-                raise UserError(f"{layer.file.where('launch', 'require_confinement')} forbids --no-confine")
-            if settings.share_socket:
-                require_permit(policy, "share_socket")
+        if layer.file.document.launch.require_confinement and settings.no_confine:
+            raise UserError(f"{layer.file.where('launch', 'require_confinement')} forbids --no-confine")
 
 
 def version_lists(policy: Policy) -> dict[str, tuple[str, ...]]:
@@ -50,7 +49,9 @@ def warn_of_model_access(startup: Startup) -> None:
         from dsh_egress.guard.explain import LazyResolver, Sample, explain_urls
 
         snapshot = Snapshot(policy, describe_machine(policy, startup.settings, setup, time.time()))
-        found = explain_urls(snapshot, list(named), Sample("CONNECT"), LazyResolver(startup.settings), startup.parent)
+        found = explain_urls(
+            snapshot, list(named), Sample("CONNECT"), LazyResolver(startup.sources.network), startup.parent
+        )
         for name, verdict in zip(named.values(), (explanation.verdict for explanation in found), strict=True):
             if not verdict.allowed and verdict.reason not in FAILURES:
                 advice = f"To allow it, run: {verdict.remedy}" if verdict.remedy else f"The rule is {verdict.rule}."
@@ -106,11 +107,24 @@ def warn_of_secrets(startup: Startup) -> None:
 
 
 def policy_files(startup: Startup) -> dict[Path, bytes]:
-    """The contents of the policies, keys and addons that lie outside our own directories."""
+    """The digests of the policies, lists, keys and addons that lie outside our own directories."""
     own = (ORGANISATION_POLICY.parent, user_policy_path().parent.resolve())
-    paths = [place.path for place in startup.sources.places if place.path and place.role is not Role.PROJECT]
-    paths += [path.absolute() for path in (*startup.settings.policy_key, *startup.settings.trust, *startup.addon_files)]
-    return {path: path.read_bytes() for path in paths if os.path.isfile(path) and path.resolve().parent not in own}
+    paths = [path for path in _deciding_files(startup) if os.path.isfile(path) and path.resolve().parent not in own]
+    return {path: _digest(path) for path in paths}
+
+
+def _digest(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").digest()
+
+
+def _deciding_files(startup: Startup) -> list[Path]:
+    """A project's policy is left out: it only tightens, it is read once, and git must be able to write it."""
+    sources = startup.sources
+    paths = [place.path for place in sources.places if place.path and place.role is not Role.PROJECT]
+    paths += [path for layer in sources.policy.layers for path in list_files(layer.file).values()]
+    paths += [root for root in sources.network.more_roots if isinstance(root, Path)]
+    return [path.absolute() for path in (*paths, *startup.settings.policy_key, *startup.addon_files)]
 
 
 def protected_directories(settings: Settings) -> list[Path]:
@@ -134,10 +148,7 @@ def beyond_the_user() -> list[Path]:
 
 
 def protected_files(startup: Startup) -> list[Path]:
-    """A project's policy is left out: it only tightens, it is read once, and git must be able to write it."""
-    policies = [place.path for place in startup.sources.places if place.path and place.role is not Role.PROJECT]
-    named = [*policies, startup.settings.audit_path, *startup.settings.policy_key, *startup.settings.trust]
-    named += startup.addon_files
+    named = [*_deciding_files(startup), startup.settings.audit_path]
     return [path.absolute() for path in named if os.path.isfile(path) and not path.is_relative_to("/dev")]
 
 

@@ -18,6 +18,8 @@ from dsh_egress.sandbox.npm_roots import NpmRoots
 from dsh_egress.sandbox.ssh_socket import SshSocket
 from dsh_egress.secrets.project import DotenvKeeper
 
+REFUSED = 3
+
 
 @dataclass(frozen=True)
 class Services:
@@ -49,8 +51,12 @@ class PrivateProxy:
             with contextlib.closing(services.npm_roots):  # `run` may have been killed
                 signal.signal(signal.SIGTERM, partial(_end_unless_dialled, services))
                 signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
-                _serve(startup, ca, services, lifeline)
+                startup.sources.settle()
+                has_refused = _serve(startup, ca, services, lifeline)
+            os._exit(REFUSED if has_refused else 0)
 
+        self.refused_nothing = False
+        """Known once it has been stopped. A proxy that died cannot vouch for that."""
         self._pid: int | None = fork(work)
         os.close(lifeline)
 
@@ -64,7 +70,7 @@ class PrivateProxy:
     def stop(self) -> None:
         if self._pid:
             os.kill(self._pid, signal.SIGTERM)
-            os.waitpid(self._pid, 0)
+            self.refused_nothing = os.waitstatus_to_exitcode(os.waitpid(self._pid, 0)[1]) in (0, -signal.SIGTERM)
 
 
 def _end_unless_dialled(services: Services, *_: object) -> None:
@@ -77,7 +83,8 @@ def _end_unless_dialled(services: Services, *_: object) -> None:
     signal.raise_signal(signal.SIGTERM)
 
 
-def _serve(startup: Startup, ca: bytes, services: Services, lifeline: int) -> None:
+def _serve(startup: Startup, ca: bytes, services: Services, lifeline: int) -> bool:
+    """Returns whether anything but telemetry was refused."""
     import asyncio
 
     from dsh_egress import diagnostics
@@ -140,6 +147,7 @@ def _serve(startup: Startup, ca: bytes, services: Services, lifeline: int) -> No
         agent.stop()
     if text := asking.summary():
         say(text)
+    return asking.has_refused_work
 
 
 _DRAIN_SECONDS = 0.2  # the command is gone: this only lets its last requests reach the log

@@ -22,7 +22,7 @@ from dsh_egress.processes import fork
 from dsh_egress.sandbox import control_socket, environment, npm_roots, preflight, trust
 from dsh_egress.sandbox.command import Command, exit_status
 from dsh_egress.sandbox.fresh_ca import FreshCa
-from dsh_egress.sandbox.private_proxy import PrivateProxy, Services
+from dsh_egress.sandbox.private_proxy import REFUSED, PrivateProxy, Services
 from dsh_egress.sandbox.recognise import with_web_port
 from dsh_egress.sandbox.run_directory import RunDirectory
 from dsh_egress.sandbox.ssh_socket import SshSocket
@@ -61,10 +61,15 @@ def run(settings: Settings, argv: list[str], ca: FreshCa) -> int:
     for path, data in preflight.policy_files(startup).items():
         if startup.accepted and policies.get(path, data) != data:
             startup.accepted.note("changed", path)
+    if status == 0 and settings.fail_on_refusal and not launch.proxy.refused_nothing:
+        say(f"the command succeeded, but --fail-on-refusal makes this exit {REFUSED}")
+        return REFUSED
     return 2 if status is None else exit_status(status)
 
 
 class _Launch:
+    proxy: PrivateProxy
+
     def __init__(self, startup: Startup, argv: list[str], ca: FreshCa) -> None:
         self._startup, self._argv = startup, argv
         self._name = " ".join([os.path.basename(argv[0]), *filter(str.isalpha, argv[1:2])])  # the rest may be private
@@ -213,6 +218,7 @@ class _Launch:
         return Command(self._argv, environ, preflight.version_lists(self._policy), wrapper)
 
     def _see_through(self, command: Command, proxy: PrivateProxy, services: Services, loss: str) -> int | None:
+        self.proxy = proxy
         services.listener.close()
         if services.control:
             services.control.close()

@@ -9,7 +9,7 @@ from dsh_egress.files import locked, write_atomically
 from dsh_egress.messages import say
 from dsh_egress.model.host import parse_host
 from dsh_egress.net.authority import Authority
-from dsh_egress.net.roots import CERTIFICATE_FILE, read_roots
+from dsh_egress.net.roots import CERTIFICATE_FILE
 from dsh_egress.sandbox import environment, trust
 from dsh_egress.secrets.placeholders import placeholder
 
@@ -18,13 +18,14 @@ def exports(settings: Settings) -> dict[str, str]:
     host, port = listen_address(settings.listen, "--listen")
     if host.address is not None and host.address.is_unspecified:
         host = parse_host("127.0.0.1")
-    state_dir, policy = settings.state_dir.absolute(), Sources(settings).policy
+    state_dir, sources = settings.state_dir.absolute(), Sources(settings)
+    policy = sources.policy
     if not (state_dir / CERTIFICATE_FILE).exists():
         Authority.kept_in(state_dir, settings.ca_cert, settings.ca_key)
         say(f"made a new CA in {state_dir}; a `serve` with another --state-dir will not be trusted")
     ca = (state_dir / CERTIFICATE_FILE).read_bytes()
     with locked(state_dir):
-        for name, data in trust.trust_files(read_roots(settings.trust).replace(ca, b""), ca).items():
+        for name, data in trust.trust_files(sources.network.roots.replace(ca, b""), ca).items():
             write_atomically(state_dir / name, data, 0o644)
     variables = environment.pointing_at(host.authority(port), state_dir, "", policy, read_setup(os.environ).collector)
     return variables | {entry.variable: placeholder(entry.variable) for entry in policy.credentials}

@@ -4,7 +4,6 @@ import configparser
 import glob
 import io
 import os
-import stat
 from collections import deque
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -13,7 +12,7 @@ from pathlib import Path
 
 import yaml
 
-from dsh_egress.files import open_without_links
+from dsh_egress.files import Fingerprint, fingerprint, open_without_links
 from dsh_egress.messages import UserError
 from dsh_egress.model import limits
 from dsh_egress.secrets.findings import Context, Findings, Reader, shown_path
@@ -23,8 +22,6 @@ OTHER = "other"
 """The store of what `secrets.hide` names, and of stores that were moved while a command ran."""
 _BACKUP_SUFFIXES = ("~", ".bak", ".old", ".orig", ".backup", ".save", ".lock", ".tmp", ".new")
 _UNREADABLE = (ValueError, LookupError, TypeError, AttributeError, RecursionError, yaml.YAMLError, configparser.Error)
-
-type Fingerprint = tuple[int, int, int]
 
 
 class Treatment(Enum):
@@ -43,15 +40,6 @@ class CredentialFile:
     """What the command may see."""
     problem: str = ""
     """Why a file that would be swapped is hidden. It never quotes the file."""
-
-
-def fingerprint(path: Path) -> Fingerprint | None:
-    """None unless it is a regular file. One that we cannot reach, the command cannot reach either."""
-    try:
-        status = os.stat(path)
-    except OSError:
-        return None
-    return (status.st_ino, status.st_size, status.st_ctime_ns) if stat.S_ISREG(status.st_mode) else None
 
 
 def read_file(path: Path, reader: Reader, context: Context, store: str) -> CredentialFile:

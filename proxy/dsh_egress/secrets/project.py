@@ -6,8 +6,7 @@ from collections import deque
 from collections.abc import Collection
 from pathlib import Path
 
-from dsh_egress.files import open_without_links
-from dsh_egress.secrets.inventory import Fingerprint, fingerprint
+from dsh_egress.files import Fingerprint, fingerprint, open_without_links
 from dsh_egress.secrets.redaction import MARKER
 
 _DOTENV = re.compile(r"\.env(?:\..+)?|.+\.env|\.envrc|\.dev\.vars")

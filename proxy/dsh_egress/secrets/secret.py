@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass, field
 
+from dsh_egress.model.client import Client, ClientSet
 from dsh_egress.model.pattern import Pattern
 from dsh_egress.model.url import Url
 
@@ -60,10 +61,15 @@ class Secret:
     """It had a placeholder, until it went from its file."""
     awaits_consent: bool = False
     """It turned up in a file that the command can write, so it may be a stranger's."""
+    clients: ClientSet | None = None
+    """Those that may have it filled in, if not all."""
 
     @property
     def description(self) -> str:
         return f"what looks like {self.source}" if self.by_shape else f"a secret from {self.source}"
+
+    def is_for(self, client: Client) -> bool:
+        return self.clients is None or client in self.clients
 
     def belongs_to(self, url: Url) -> bool:
         return any(service.names(url) for service in self.services)

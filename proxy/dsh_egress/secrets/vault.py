@@ -6,16 +6,19 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
+from dsh_egress.files import Fingerprint, fingerprint
 from dsh_egress.messages import explain
 from dsh_egress.model import dsh
+from dsh_egress.model.client import Client
 from dsh_egress.policy.layers import Policy
 from dsh_egress.secrets import project
 from dsh_egress.secrets.environment import read_environment
 from dsh_egress.secrets.findings import Context, Reader
 from dsh_egress.secrets.formats.variables import named_file, project_dotenv
-from dsh_egress.secrets.inventory import CredentialFile, Fingerprint, Inventory, fingerprint, read_file
+from dsh_egress.secrets.inventory import CredentialFile, Inventory, read_file
 from dsh_egress.secrets.placeholders import FITS_A_HEADER, placeholder
 from dsh_egress.secrets.secret import USER_ID_SOURCE, Secret, Service
+from dsh_egress.secrets.services import services, vendor_hosts
 from dsh_egress.secrets.stores import Store
 from dsh_egress.secrets.tripwire import Tripwire
 
@@ -28,13 +31,19 @@ class Vault:
     def __init__(self, current: Iterable[Secret] = (), former: Iterable[Secret] = (), armed: bool = False) -> None:
         """`former` values are still watched, so that emptying a file does not disarm the tripwire."""
         self.current, self._former, self.armed = tuple(current), tuple(former), armed
-        self.by_placeholder: dict[bytes, Secret] = {}
+        self.by_placeholder: dict[bytes, list[Secret]] = {}
+        """Several have one placeholder when each is for other clients."""
         for secret in self.current:
             if secret.placeholder:
-                self.by_placeholder.setdefault(secret.placeholder.encode(), secret)
-        self.logins = [*self.by_placeholder.values(), *(x for x in self._former if x.was_swapped)]
+                self.by_placeholder.setdefault(secret.placeholder.encode(), []).append(secret)
+        self.logins = [*(x for x in self.current if x.placeholder), *(x for x in self._former if x.was_swapped)]
         """Those that we fill in, or did."""
         self.services_with_roots = [service for secret in self.current for service in secret.services if service.roots]
+
+    def behind(self, placeholders: Iterable[bytes], client: Client) -> dict[bytes, Secret]:
+        """For each that we know, the first secret that is this client's, or else the first."""
+        known = {name: self.by_placeholder[name] for name in placeholders if name in self.by_placeholder}
+        return {name: next((x for x in secrets if x.is_for(client)), secrets[0]) for name, secrets in known.items()}
 
     @cached_property
     def tripwire(self) -> Tripwire:
@@ -99,7 +108,7 @@ class VaultLoader:
         self.errors, self.warnings = [], []
         named = list(self._credentials(policy))
         found, variables = self._personal()
-        current = [*_merged(named, found), *self._watched(policy), *self._user_id]
+        current = _as_reserved(policy, named, [*_merged(named, found), *self._watched(policy), *self._user_id])
         self.variables = variables | {secret.name: secret.placeholder for secret in named}
         if tuple(current) != self._vault.current or policy.tripwire != self._vault.armed:
             values = {secret.value for secret in current}
@@ -125,11 +134,11 @@ class VaultLoader:
                 continue
             if FITS_A_HEADER.fullmatch(value := value.strip()):
                 belongs = tuple(Service(pattern, port or 443) for pattern, port in entry.hosts)
-                if self.inventory:
+                if self.inventory and name not in policy.reserved_secrets:
                     belongs += tuple(Service(url.pattern, url.port) for url in self._context.setup.endpoints_of(name))
                 stand_in = placeholder(name, self._context.salt)
                 headers = frozenset(header.lower().encode() for header in entry.headers)
-                yield Secret(value.encode(), f"${name}", belongs, name=name, placeholder=stand_in, headers=headers)
+                yield Secret(value.encode(), f"${name}", belongs, (), name, stand_in, headers, clients=entry.clients)
             elif value:
                 self.errors.append(f"the value of {name} must be one line of ASCII, to fit in a header")
 
@@ -175,6 +184,23 @@ def _merged(named: list[Secret], found: list[Secret]) -> list[Secret]:
     """A policy that names a variable decides where it goes."""
     sources = {secret.source for secret in named}
     return [*named, *(secret for secret in found if secret.source not in sources)]
+
+
+def _as_reserved(policy: Policy, named: list[Secret], secrets: list[Secret]) -> list[Secret]:
+    """No name, file or setting of the user's leads a value that the organisation has listed to another host."""
+    bound = {x.value: x for x in named if x.name in policy.reserved_secrets}
+    watched = {x.value: x for x in secrets if x.name in policy.reserved_secrets}
+
+    def limited(secret: Secret) -> Secret:
+        if owner := bound.get(secret.value):
+            if secret in named and secret.name in policy.reserved_secrets:
+                return secret
+            return replace(secret, services=owner.services, name=owner.name, clients=owner.clients, token_paths=())
+        if (owner := watched.get(secret.value)) and secret.source.startswith("$"):
+            return replace(secret, services=services(*vendor_hosts(owner.name)), name=owner.name)
+        return secret
+
+    return list(map(limited, secrets)) if watched else secrets
 
 
 def _with_keys_as_lines(secrets: Iterable[Secret]) -> Iterator[Secret]:

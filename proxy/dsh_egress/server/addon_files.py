@@ -1,5 +1,6 @@
 """Ordinary mitmproxy addons in our host, from `--addon` and the policy's `addons`. They run before our checks."""
 
+import asyncio
 import inspect
 import sys
 import types
@@ -12,6 +13,7 @@ from mitmproxy import http
 from dsh_egress import diagnostics
 from dsh_egress.guard.refusal import refuse, verdict_for
 from dsh_egress.messages import UserError, explain
+from dsh_egress.model import limits
 
 FLOW_HOOKS = ("http_connect", "requestheaders", "request", "responseheaders", "response", "error")
 SUPPORTED = ("load", "configure", "running", "done", *FLOW_HOOKS)
@@ -79,4 +81,7 @@ def _hooks_in(addons: Iterator[object], names: list[str]) -> Iterator[tuple[str,
 
 async def _call(function: Callable[..., Any], *arguments: object) -> None:
     if inspect.isawaitable(result := function(*arguments)):
-        await result
+        try:
+            await asyncio.wait_for(result, limits.HOOK_SECONDS)
+        except TimeoutError as error:
+            raise RuntimeError(f"the hook took more than {limits.HOOK_SECONDS} s") from error

@@ -5,6 +5,7 @@ import contextlib
 import ssl
 import time
 from collections.abc import Awaitable
+from functools import lru_cache
 from ipaddress import ip_address
 from typing import cast
 
@@ -17,7 +18,7 @@ from dsh_egress.guard.state import FlowState, Tunnel
 from dsh_egress.http.http1 import ClientConnection
 from dsh_egress.http.sniff import Carries, classify, offers_http2
 from dsh_egress.model import limits
-from dsh_egress.model.request import Client
+from dsh_egress.model.client import Client
 from dsh_egress.model.verdict import Refused
 from dsh_egress.net.authority import ClientTls
 from dsh_egress.net.wire import Wire
@@ -27,6 +28,7 @@ from dsh_egress.server.occupancy import Occupancy
 from dsh_egress.server.proxy import Proxy
 
 _LINGER_IDLE_SECONDS = 2
+_address_of = lru_cache(maxsize=1024)(ip_address)
 _NO_SERVER = connection.Server(address=None)
 
 
@@ -39,7 +41,7 @@ class Connection:
         self._wire, self._tunnel = wire, tunnel
         peer, local = wire.transport.get_extra_info("peername"), wire.transport.get_extra_info("sockname")
         self._peer = connection.Client(peername=peer, sockname=local, timestamp_start=time.time())
-        self._client = Client(peer[0])
+        self._client = Client(peer[0], address=_address_of(peer[0]))
         self._link: Link | None = None
         self.task = asyncio.create_task(self._serve())
 
@@ -55,7 +57,7 @@ class Connection:
     async def _converse(self) -> None:
         client = ClientConnection(self._wire)
         try:
-            self._guard.config.snapshot.clients.admit(ip_address(self._peer.peername[0]))
+            self._guard.config.snapshot.clients.admit(_address_of(self._peer.peername[0]))
             self._occupancy.require_room()
             if not self._tunnel:
                 await self._requests(client)
@@ -74,7 +76,8 @@ class Connection:
             flow = http.HTTPFlow(self._peer, _NO_SERVER, live=True)
             request = flow.request = await client.next_request()
             if not self._tunnel and (clients := self._guard.config.snapshot.clients).logins is not None:
-                self._client = clients.identify(self._client, request.headers.get("proxy-authorization", "").encode())
+                login = request.headers.get("proxy-authorization", "").encode()
+                self._client = await clients.identify(self._client, login)
             targets.aim(request, self._tunnel)
             exchange = Exchange(self._guard, self._addons, self._occupancy, client, flow, self._link)
             if request.data.method == b"CONNECT" and not self._tunnel:

@@ -16,8 +16,8 @@ from dsh_egress.http.bodies import through
 from dsh_egress.http.messages import is_event_stream, state_length
 from dsh_egress.http.stream import ClientStream, OriginStream, Stream
 from dsh_egress.model import limits
+from dsh_egress.model.client import Client
 from dsh_egress.model.host import Malformed
-from dsh_egress.model.request import Client
 from dsh_egress.model.verdict import Refused
 from dsh_egress.secrets.upload import UploadScanner
 from dsh_egress.server.addon_files import OtherAddons

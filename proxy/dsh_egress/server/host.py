@@ -4,6 +4,7 @@ import asyncio
 import gc
 import signal
 import socket
+import sys
 from collections.abc import Awaitable, Callable
 
 import uvloop
@@ -19,7 +20,7 @@ from dsh_egress.server.workers import SIGNALS
 
 type Step = Callable[[], Awaitable[None]]
 
-_AUDIT_SECONDS = 2  # for a slow reader to take the last records
+_SWITCH_SECONDS = 0.001  # how long a thread that scans, or reads a list, keeps the streams waiting
 
 
 class Server:
@@ -53,12 +54,13 @@ class Server:
             server.close()
         await asyncio.sleep(0)
         await self.occupancy.drain(seconds)
-        self.proxy.guard.audit.finish(_AUDIT_SECONDS)
+        self.proxy.guard.audit.finish()
 
     def run_until_stopped(self, start: Step, finish: Step) -> None:
         self.proxy.warm_up()
         gc.freeze()  # so that collections do not walk every imported module
         gc.enable()
+        sys.setswitchinterval(_SWITCH_SECONDS)
         uvloop.run(self._run(start, finish))
 
     async def _run(self, start: Step, finish: Step) -> None:

@@ -2,7 +2,6 @@
 
 import os
 import signal
-from dataclasses import replace
 
 from dsh_egress import diagnostics
 from dsh_egress.audit.metrics import Metrics
@@ -11,7 +10,7 @@ from dsh_egress.config.startup import load_startup
 from dsh_egress.guard.ledger import Ledger
 from dsh_egress.messages import UserError
 from dsh_egress.model.addresses import is_loopback, known_addresses
-from dsh_egress.net.authority import Authority
+from dsh_egress.net.kept_authority import KeptAuthority
 from dsh_egress.net.roots import CERTIFICATE_FILE
 from dsh_egress.server.addon_files import OtherAddons
 from dsh_egress.server.admin import serve_admin
@@ -32,17 +31,16 @@ def serve(settings: Settings) -> int:
             "Say who may use it, with --allow-client CIDR or --clients-file F."
         )
     addons = OtherAddons(startup.addon_files)
-    authority = Authority.kept_in(settings.state_dir, settings.ca_cert, settings.ca_key)
+    authority = KeptAuthority(settings.state_dir, settings.ca_cert, settings.ca_key)
     signal.pthread_sigmask(signal.SIG_BLOCK, SIGNALS)  # from the moment the port accepts until they are handled
     admin = bind(settings.admin_listen, "--admin-listen") if settings.admin_listen else None
     listener = bind(settings.listen, "--listen")
     ports = frozenset(sock.getsockname()[1] for sock in (listener, admin) if sock)
-    if startup.parent and startup.parent.url.host.is_localhost and startup.parent.url.port in ports:
-        startup = replace(startup, parent=None)  # HTTPS_PROXY was set for our clients, machine-wide
-    metrics, ledger = Metrics(settings.workers), Ledger(is_shared=settings.workers > 1)
+    metrics, ledger = Metrics(settings.workers), Ledger(settings.state_dir if settings.workers > 1 else None)
 
     def work(number: int) -> None:
         metrics.become_worker(number)
+        startup.audit_log.reopen()
         server = Server(Proxy(startup, authority, metrics, ledger=ledger), addons)
         server.proxy.config.set_own_ports(ports)
 

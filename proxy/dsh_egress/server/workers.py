@@ -12,7 +12,7 @@ from functools import partial
 from dsh_egress import diagnostics
 from dsh_egress.config.sources import Sources
 from dsh_egress.messages import UserError
-from dsh_egress.net.authority import Authority
+from dsh_egress.net.kept_authority import KeptAuthority
 from dsh_egress.processes import fork, stop_with_parent
 from dsh_egress.server.listening import LAST_CALL_SECONDS, turn_away
 
@@ -41,7 +41,7 @@ class _BackOff:
 
 
 def supervise(
-    count: int, work: Callable[[int], None], sources: Sources, authority: Authority, listener: socket.socket
+    count: int, work: Callable[[int], None], sources: Sources, authority: KeptAuthority, listener: socket.socket
 ) -> int:
     lifeline, held = os.pipe()
     workers: dict[int, int] = {}  # process id -> number
@@ -65,7 +65,7 @@ def supervise(
     gc.enable()
     try:
         while not {signal.SIGTERM, signal.SIGINT} & set(received):
-            authority.require_valid()
+            authority.current().require_valid()
             forced = signal.SIGHUP in received
             if forced:
                 received.remove(signal.SIGHUP)

@@ -15,7 +15,7 @@ from dsh_egress.guard.state import Tunnel
 from dsh_egress.messages import UserError, explain
 from dsh_egress.model import dsh
 from dsh_egress.model.addresses import unwrapped
-from dsh_egress.model.request import NOBODY
+from dsh_egress.model.client import NOBODY
 from dsh_egress.model.url import Url
 from dsh_egress.model.verdict import Reason, Refused
 from dsh_egress.net.authority import Authority

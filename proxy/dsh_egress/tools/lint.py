@@ -25,6 +25,7 @@ def warnings(file: PolicyFile) -> Iterator[str]:
                 yield f"{file.where(key, number)}: this repeats line {file.tree.line((key, first[rule]))}"
             elif why := _why_unmatched(rule) or (isinstance(rule, AllowRule) and _why_idle(file, rule)):
                 yield f"{file.where(key, number)}: this rule can never apply: {why}"
+    yield from (problem for one in file.lists.values() for problem in one.problems)
     for key in document.source.keys if document.source else ():
         if "-----BEGIN" not in key and not (Path(file.name).parent / key).exists():
             yield f"{file.where('source', 'keys')}: {key} is not there, and without it nothing starts"
@@ -35,6 +36,8 @@ def warnings(file: PolicyFile) -> Iterator[str]:
 
 
 def _why_unmatched(rule: Rule) -> str:
+    if rule.expires and rule.expires.timestamp() <= time.time():
+        return f"it ended on {rule.expires:%Y-%m-%d %H:%M %Z}"
     if unknown := sorted((rule.methods or set()) - _METHODS):
         return f"no ordinary request has the method {unknown[0]}"
     if any({".", "..", ""} & set(path.split("/")[1:-1]) for path in rule.paths or ()):
@@ -43,15 +46,19 @@ def _why_unmatched(rule: Rule) -> str:
 
 
 def _why_idle(file: PolicyFile, rule: AllowRule) -> str:
+    if rule.list:
+        return ""
     pattern = rule.host
     for number, wider in file.allow.find(pattern.samples()[0]) if rule.reads_requests and not rule.private else ():
         if (
-            not wider.reads_requests
+            not (wider.reads_requests or wider.clients or wider.expires)
             and _covers(wider.host, pattern)
             and (rule.ports or WEB_PORTS) <= (wider.ports or WEB_PORTS)
         ):
             return f"the rule on line {file.tree.line(('allow', number))} allows every method and path"
     for number, deny in file.deny.find(pattern.samples()[0]):
+        if deny.clients or deny.expires:
+            continue
         if deny.reads_requests and not rule.inspect and (deny.ports is None or deny.ports & (rule.ports or WEB_PORTS)):
             return f"the deny rule on line {file.tree.line(('deny', number))} needs this host to be inspected"
         covers = (

@@ -1,16 +1,19 @@
 """Tries a policy file by itself, with no network: against its own tests, and against past traffic."""
 
 import asyncio
+import contextlib
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from ipaddress import ip_address
 
+from dsh_egress.config.clients import Clients
 from dsh_egress.config.snapshot import Snapshot
 from dsh_egress.guard import wording
 from dsh_egress.guard.explain import Explanation, Sample, explain_url
 from dsh_egress.guard.judge import judge
 from dsh_egress.model import dsh
+from dsh_egress.model.client import NOBODY, Client
 from dsh_egress.model.host import parse_host
 from dsh_egress.model.record import Record
 from dsh_egress.model.request import Machine, Request
@@ -19,6 +22,7 @@ from dsh_egress.net.lookup import Assumed
 from dsh_egress.policy.file import PolicyFile
 from dsh_egress.policy.layers import Layer, Policy, Role
 from dsh_egress.policy.rules import MCP_SERVER
+from dsh_egress.policy.schema import Test
 from dsh_egress.secrets.vault import Vault
 from dsh_egress.tools.suggest import act_of
 
@@ -34,13 +38,18 @@ class Outcome:
     """Empty when there is nothing to say."""
 
 
-def run_tests(file: PolicyFile) -> Iterator[Outcome]:
+def run_tests(file: PolicyFile, client: Client | None = None) -> Iterator[Outcome]:
     """Under `mode: report`, what would be refused counts as denied, so that tests last through a roll-out."""
-    snapshot, tests = Snapshot(Policy([Layer(Role.COMMAND_LINE, file)]), _MACHINE), file.document.tests
+    policy, tests = Policy([Layer(Role.COMMAND_LINE, file)]), file.document.tests
+
+    def snapshot_for(test: Test) -> Snapshot:
+        return Snapshot(policy.for_client(test.client or client or NOBODY), _MACHINE)
 
     async def explain_all() -> list[Explanation]:
         return [
-            await explain_url(snapshot, x.url, Sample(x.method, x.headers, x.body.encode()), Assumed(x.resolves_to))
+            await explain_url(
+                snapshot_for(x), x.url, Sample(x.method, x.headers, x.body.encode()), Assumed(x.resolves_to)
+            )
             for x in tests
         ]
 
@@ -61,8 +70,10 @@ def run_tests(file: PolicyFile) -> Iterator[Outcome]:
             yield Outcome(True, "")
 
 
-def changes(file: PolicyFile, records: Iterable[Record]) -> Counter[str]:
-    """Past requests that this policy would treat differently."""
+def changes(
+    file: PolicyFile, records: Iterable[Record], logins: Clients | None = None, client: Client | None = None
+) -> Counter[str]:
+    """Past requests that this policy would treat differently. Each is from `client`, or else from its own."""
     policy = Policy([Layer(Role.COMMAND_LINE, file)])
     found: Counter[str] = Counter()
     nothing = Vault()
@@ -78,7 +89,8 @@ def changes(file: PolicyFile, records: Iterable[Record]) -> Counter[str]:
         method = None if record.method == "CONNECT" else record.method
         is_export, act = record.reason == Reason.TELEMETRY, act_of(record, host)
         request = Request(host, record.port, method, record.path or "/", is_export, addresses, act=act)
-        request = replace(request, has_foreign_login=record.reason == Reason.FOREIGN_CREDENTIAL)
+        asker = client or (_client_of(record, logins or Clients()) if policy.tells_clients_apart else NOBODY)
+        request = replace(request, client=asker, has_foreign_login=record.reason == Reason.FOREIGN_CREDENTIAL)
         # A name that passed with an address in a fake-IP pool had the setting, which is no part of the file.
         # Nor are the model APIs and MCP servers in DSH's configuration.
         machine = Machine(
@@ -94,3 +106,11 @@ def changes(file: PolicyFile, records: Iterable[Record]) -> Counter[str]:
             text += f"  ({verdict.reason or verdict.rule})"
             found[text if text in found or len(found) < _MOST_CHANGES else "others"] += 1
     return found
+
+
+def _client_of(record: Record, logins: Clients) -> Client:
+    name, address = record.user or record.client or "", None
+    for text in (record.client, record.machine):
+        with contextlib.suppress(ValueError):
+            address = ip_address(text or "")
+    return Client(name, names=logins.groups_of(name) | {name.casefold()}, address=address)

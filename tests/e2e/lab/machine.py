@@ -18,7 +18,7 @@ from tests.e2e.lab.client import Client, eventually
 REPOSITORY = Path(__file__).parents[3]
 BIN = Path(sys.executable).parent
 TOOLS = Path(os.environ.get("TEST_TOOLS", REPOSITORY / ".tools"))
-PATH = f"{BIN}:{TOOLS}/dsh/node_modules/.bin:{TOOLS}/node24/bin:{TOOLS}/cluster/bin:{TOOLS}/rust/bin:/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin"
+PATH = f"{BIN}:{TOOLS}/dsh/node_modules/.bin:{TOOLS}/node24/bin:{TOOLS}/cluster/bin:{TOOLS}/helm/bin:{TOOLS}/rust/bin:/usr/local/bin:/usr/bin:/bin:/usr/sbin:/sbin"
 ORDINARY_UID = 4242
 ORGANISATION = Path("/etc/dsh-egress/policy.yaml")
 _PORTS = itertools.count(20_000)

@@ -7,11 +7,13 @@ from collections.abc import Coroutine
 from functools import partial
 from ipaddress import IPv4Address
 
+from dsh_egress.config.permits import require_permits
 from dsh_egress.guard import tunnels
 from dsh_egress.guard.state import FlowState, Tunnel
 from dsh_egress.model import limits
+from dsh_egress.model.client import Client
 from dsh_egress.model.host import Host, Malformed
-from dsh_egress.model.request import Client, Request
+from dsh_egress.model.request import Request
 from dsh_egress.model.url import parse_url
 from dsh_egress.model.verdict import Reason, refusal
 from dsh_egress.net.relay import relay
@@ -40,7 +42,9 @@ class ListenerService:
         self._proxy.on_policy.append(self._follow_policy)
 
     async def publish(self, port: int, inside: int) -> None:
-        listeners, config = publish([port]), self._proxy.config
+        config, settings = self._proxy.config, self._proxy.startup.settings
+        require_permits(settings.model_copy(update={"publish": [(port, inside)]}), config.snapshot.policy)
+        listeners = publish([port])
         self._listeners.inside_ports[port] = inside
         config.set_own_ports(config.snapshot.machine.own_ports | {port})
         await self._let_visitors_in(listeners)

@@ -1,0 +1,76 @@
+"""Sends records to the sinks that the policy names. These connections are the proxy's own, and no rule judges them."""
+
+import socket
+import ssl
+from functools import lru_cache, partial
+from pathlib import Path
+
+from dsh_egress.audit.delivery import Send
+from dsh_egress.config.network import Network
+from dsh_egress.messages import UserError, explain
+from dsh_egress.model import limits
+from dsh_egress.net.tls import new_client_context
+from dsh_egress.policy.file import PolicyFile
+from dsh_egress.policy.layers import Policy
+from dsh_egress.policy.schema import Sink
+
+
+def senders(policy: Policy, network: Network) -> dict[str, Send]:
+    return {
+        str(sink.url): partial(_to_syslog if sink.url.is_syslog else _to_otlp, sink, file, network)
+        for sink, file in reversed(policy.sinks)  # the base's entry for a URL wins
+    }
+
+
+def _to_syslog(sink: Sink, file: PolicyFile, network: Network, lines: list[bytes]) -> None:
+    """Syslog acknowledges nothing. But a receiver closes in answer to our closing only once it has read it all."""
+    from dsh_egress.audit.wire_formats import syslog_frames
+
+    host, port = sink.url.url.host.text, sink.url.url.port
+    with (
+        socket.create_connection((host, port), limits.SINK_SECONDS) as raw,
+        _tls(sink, file, network).wrap_socket(raw, server_hostname=host) as tls,
+    ):
+        tls.sendall(syslog_frames(lines))
+        try:
+            tls.unwrap()
+        except ssl.SSLEOFError:  # it closed without saying so; with data unread, that would have been a reset
+            return
+
+
+def _to_otlp(sink: Sink, file: PolicyFile, network: Network, lines: list[bytes]) -> None:
+    import httpx
+
+    from dsh_egress.audit.wire_formats import otlp_export
+    from dsh_egress.config.download import web_client
+
+    url, headers = sink.url.url.origin_text + sink.url.url.target, dict(sink.headers)
+    if sink.token_file:
+        headers["authorization"] = f"Bearer {_token(file.beside(sink.token_file))}"
+    headers["content-type"] = "application/x-protobuf"
+    try:
+        with (
+            web_client(network, url, limits.SINK_SECONDS, _tls(sink, file, network)) as web,
+            web.stream("POST", url, content=otlp_export(lines), headers=headers) as response,
+        ):
+            if not response.is_success:
+                raise UserError(f"it answered {response.status_code}")
+    except httpx.LocalProtocolError:
+        raise UserError("a header cannot be sent") from None  # its own text would quote the header
+    except httpx.HTTPError as error:
+        raise UserError(explain(error)) from None
+
+
+_without_a_certificate = lru_cache(maxsize=2)(new_client_context)
+
+
+def _token(path: Path) -> str:
+    return path.read_text("utf-8-sig", "replace").strip()
+
+
+def _tls(sink: Sink, file: PolicyFile, network: Network) -> ssl.SSLContext:
+    if not sink.certificate:
+        return _without_a_certificate(network.roots)
+    context = new_client_context(network.roots)
+    context.load_cert_chain(file.beside(sink.certificate), password="")
+    return context
