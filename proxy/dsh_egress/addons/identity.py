@@ -38,8 +38,9 @@ class Identity(Check):
             await self.guard.config.reload_secrets()
         body = await decoded_body(flow)
         if model_requests.is_json(state, body):
-            cleaned = await off_loop(len(body), lambda: self._clean(state, body))
-            if cleaned is not body:
+            cleaned, names = await off_loop(len(body), lambda: self._clean(state, body))
+            if names:
+                state.removed += tuple(names)
                 replace_body(flow, cleaned)
 
     def _cleans_body(self, state: FlowState) -> bool:
@@ -48,11 +49,12 @@ class Identity(Check):
         strips = self.guard.config.snapshot.policy.strips_body or (state.to_model and bool(state.user_id))
         return strips and model_requests.may_be_json(state)
 
-    def _clean(self, state: FlowState, body: bytes) -> bytes:
+    def _clean(self, state: FlowState, body: bytes) -> tuple[bytes, list[str]]:
+        """The new body and the names of what was removed, or nothing."""
+        names: list[str] = []
         if self.guard.config.snapshot.policy.strips_body:
             body, names = strip_extensions(body)
-            state.removed += tuple(names)
         if state.user_id and state.user_id in body:
             body = body.replace(state.user_id, marker(USER_ID_SOURCE))
-            state.removed += (f"secret from {USER_ID_SOURCE}",)
-        return body
+            names.append(f"secret from {USER_ID_SOURCE}")
+        return body if names else b"", names

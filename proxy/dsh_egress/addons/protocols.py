@@ -1,4 +1,4 @@
-"""Keeps to HTTP/1 and WebSocket, and removes the headers that belong to one hop (RFC 9110, section 7.6.1).
+"""Keeps to HTTP and WebSocket, and removes the headers that belong to one hop (RFC 9110, section 7.6.1).
 
 We add no Via, which would identify us.
 """
@@ -32,6 +32,8 @@ class Protocols(Check):
             why = "Only WebSocket may upgrade an inspected connection."
             raise Refused(judge_uninspected(self.guard.config.snapshot, tunnel, why))
         headers.fields = _for_next_hop(headers.fields, state.headers, _FROM_CLIENT, state.is_websocket)
+        if state.is_http2 and state.headers.get(b"te") == b"trailers":  # gRPC servers insist on it
+            headers.fields += ((b"TE", b"trailers"),)
 
     def responseheaders(self, flow: http.HTTPFlow) -> None:
         if not flow.response:

@@ -47,7 +47,7 @@ class Reads(Check):
             state.request = replace(request, act=Act(Deed.PROVIDER_FETCH, size=len(await decoded_body(flow))))
         elif shape := read_shapes.shape_for(flow.request.method, state.url, request.act):
             body, kind = await decoded_body(flow), state.headers.get(b"content-type", b"")
-            checked = await off_loop(len(body), lambda: read_shapes.as_read(shape, body, kind))
+            checked = await off_loop(len(body) * shape.cost, lambda: read_shapes.as_read(shape, body, kind))
             if checked is not None:
                 state.request = replace(request, act=acts.read_of(state.url.host))
                 if awaited:  # what is charged must be what is sent

@@ -2,23 +2,26 @@
 
 import contextlib
 from functools import partial
+from itertools import islice
 
 from mitmproxy import http
 
 from dsh_egress.guard import model_requests, targets, wording
 from dsh_egress.guard.body import decoded_body, off_loop, replace_body
 from dsh_egress.guard.check import Check
+from dsh_egress.guard.grpc_upload import GrpcScanner
 from dsh_egress.guard.state import FlowState, state_of
+from dsh_egress.http.grpc import is_grpc
 from dsh_egress.http.messages import by_name, is_event_stream, without
 from dsh_egress.model import limits
 from dsh_egress.model.host import Malformed
 from dsh_egress.model.url import follow
-from dsh_egress.model.verdict import Refused
+from dsh_egress.model.verdict import Reason, Refused
 from dsh_egress.secrets.head_search import secret_in_head
 from dsh_egress.secrets.redaction import redact
 from dsh_egress.secrets.restoration import Restorer
 from dsh_egress.secrets.secret import USER_ID_SOURCE, Secret
-from dsh_egress.secrets.upload import UploadScanner
+from dsh_egress.secrets.upload import Scanner, UploadScanner
 
 _SLICE = 256 * limits.KIB
 _MESSAGE_CONTEXT = 2048  # of earlier WebSocket messages, so that a secret cannot be split between two
@@ -43,7 +46,7 @@ class Tripwire(Check):
         if state.to_model and model_requests.may_be_json(state):
             body = await decoded_body(flow)
             if model_requests.is_json(state, body):
-                await off_loop(len(body), partial(self._redact, flow, body))
+                await self._redact(flow, body)
                 return
         scanner, sent = self._scanner(state), flow.request.data.content
         for at in range(0, len(sent), _SLICE):
@@ -72,24 +75,38 @@ class Tripwire(Check):
             raise self._refusal(state, secret, "WebSocket message")
         state.last_message = text[-_MESSAGE_CONTEXT:]
 
-    def _redact(self, flow: http.HTTPFlow, body: bytes) -> None:
+    async def _redact(self, flow: http.HTTPFlow, body: bytes) -> None:
         """Known values only: a token known by its shape alone is likely to be a test's fixture."""
         state, tripwire = state_of(flow), self.guard.config.snapshot.vault.tripwire
-        exempt = partial(self._may_go_anywhere, state)
-        if hits := list(tripwire.find(body, exempt)):
-            cleaned, state.markers = redact(body, [(hit.start, hit.end, hit.secret.source) for hit in hits])
-            state.removed += tuple(sorted({f"secret from {hit.secret.source}" for hit in hits}))
+        exempt, sent = partial(self._may_go_anywhere, state), flow.request.data.content or b""
+
+        def redacted() -> tuple[bytes, dict[bytes, bytes], list[str]] | None:
+            hits = list(islice(tripwire.find(body, exempt), limits.REDACTIONS + 1))
+            if len(hits) > limits.REDACTIONS:
+                raise Refused.because(
+                    Reason.LIMIT_EXCEEDED, f"The request holds secrets in over {limits.REDACTIONS:,} places."
+                )
+            cleaned, markers = redact(body, [(x.start, x.end, x.secret.source) for x in hits]) if hits else (sent, {})
+            if cleaned is not body:  # what is left outside strings, or stands in a coding's own framing
+                for hit in tripwire.find(cleaned, exempt):
+                    raise self._refusal(state, hit.secret, "body")
+            return (cleaned, markers, sorted({f"secret from {hit.secret.source}" for hit in hits})) if hits else None
+
+        if found := await off_loop(max(len(body), len(sent)), redacted):
+            cleaned, state.markers, names = found
+            state.removed += tuple(names)
             replace_body(flow, cleaned)
             flow.request.headers["Accept-Encoding"] = "identity"  # so that markers in the answer can be restored
-        sent = flow.request.data.content or b""
-        if hits or sent is not body:  # what is left outside strings, or stands in a coding's own framing
-            for hit in tripwire.find(sent, exempt):
-                raise self._refusal(state, hit.secret, "body")
 
-    def _scanner(self, state: FlowState) -> UploadScanner:
-        coding = targets.text(state.headers.get(b"content-encoding", b""))
+    def _scanner(self, state: FlowState) -> Scanner:
         tripwire, exempt = self.guard.config.snapshot.vault.tripwire, partial(self._may_go_anywhere, state)
-        return UploadScanner(tripwire, coding, exempt, lambda secret: self._refusal(state, secret, "body"))
+
+        def scanner_for(coding: str) -> UploadScanner:
+            return UploadScanner(tripwire, coding, exempt, lambda secret: self._refusal(state, secret, "body"))
+
+        if is_grpc(state.headers) and b"content-encoding" not in state.headers:
+            return GrpcScanner(scanner_for, targets.text(state.headers.get(b"grpc-encoding", b"")))
+        return scanner_for(targets.text(state.headers.get(b"content-encoding", b"")))
 
     def _note_issued(self, state: FlowState, name: bytes, value: bytes) -> None:
         for secret in self.guard.config.snapshot.vault.tripwire.tokens_in(value):

@@ -12,7 +12,7 @@ from dsh_egress.model import limits
 from dsh_egress.model.host import Malformed
 from dsh_egress.model.url import parse_url
 from dsh_egress.model.verdict import Refused
-from dsh_egress.net.tls import client_context
+from dsh_egress.net.tls import own_context
 from dsh_egress.secrets.encoding import Decoder
 
 
@@ -23,7 +23,7 @@ class Unreachable(UserError):
 def web_client(network: Network, url: str, seconds: float, tls: ssl.SSLContext | None = None) -> httpx.Client:
     target, parent = parse_url(url), network.parent
     proxy = parent.raw if parent and parent.carries(target.host, target.port) else None
-    return httpx.Client(verify=tls or client_context(network.roots), proxy=proxy, trust_env=False, timeout=seconds)
+    return httpx.Client(verify=tls or own_context(network.roots), proxy=proxy, trust_env=False, timeout=seconds)
 
 
 class Downloader:

@@ -2,14 +2,14 @@
 
 import socket
 import ssl
-from functools import lru_cache, partial
+from functools import partial
 from pathlib import Path
 
 from dsh_egress.audit.delivery import Send
 from dsh_egress.config.network import Network
 from dsh_egress.messages import UserError, explain
 from dsh_egress.model import limits
-from dsh_egress.net.tls import new_client_context
+from dsh_egress.net.tls import new_client_context, own_context
 from dsh_egress.policy.file import PolicyFile
 from dsh_egress.policy.layers import Policy
 from dsh_egress.policy.schema import Sink
@@ -61,16 +61,13 @@ def _to_otlp(sink: Sink, file: PolicyFile, network: Network, lines: list[bytes])
         raise UserError(explain(error)) from None
 
 
-_without_a_certificate = lru_cache(maxsize=2)(new_client_context)
-
-
 def _token(path: Path) -> str:
     return path.read_text("utf-8-sig", "replace").strip()
 
 
 def _tls(sink: Sink, file: PolicyFile, network: Network) -> ssl.SSLContext:
     if not sink.certificate:
-        return _without_a_certificate(network.roots)
+        return own_context(network.roots)
     context = new_client_context(network.roots)
     context.load_cert_chain(file.beside(sink.certificate), password="")
     return context

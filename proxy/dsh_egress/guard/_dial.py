@@ -1,6 +1,7 @@
 """Opens a connection to addresses that the gate has judged. Nothing but the gate may import this."""
 
 import asyncio
+import contextlib
 import errno
 import socket
 import ssl
@@ -37,6 +38,7 @@ class Route:
     roots: bytes
     parent: Parent | None
     parents_roots: bytes
+    offers_http2: bool
 
 
 async def dial(route: Route, resolver: NameResolver) -> tuple[Wire, Address | None]:
@@ -48,7 +50,7 @@ async def dial(route: Route, resolver: NameResolver) -> tuple[Wire, Address | No
             else:
                 wire, address = await _connect(route.addresses, url.port)
             if url.tls:
-                await _start_tls(wire, url.host.text, route.roots)
+                await _start_tls(wire, url.host.text, route)
     except BaseException as error:
         if wire:
             wire.abort()
@@ -58,11 +60,13 @@ async def dial(route: Route, resolver: NameResolver) -> tuple[Wire, Address | No
     return wire, address
 
 
-async def _start_tls(wire: Wire, name: str, roots: bytes) -> None:
-    if tls.openssl_can_match(name):
-        await wire.start_tls(tls.client_context(roots), name)
-    else:
-        tls.require_name(await wire.start_tls(tls.client_context(roots, checks_name=False), name), name)
+async def _start_tls(wire: Wire, name: str, route: Route) -> None:
+    context = tls.client_context(route.roots) if tls.openssl_can_match(name) else tls.client_context(route.roots, False)
+    with tls.offering_http2(context) if route.offers_http2 else contextlib.nullcontext():
+        handshake = wire.start_tls(context, name)
+    secured = await handshake
+    if not context.check_hostname:
+        tls.require_name(secured, name)
 
 
 async def _through(parent: Parent, route: Route, resolver: NameResolver) -> tuple[Wire, Address | None]:

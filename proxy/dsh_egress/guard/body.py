@@ -4,27 +4,41 @@ import asyncio
 import contextlib
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 from mitmproxy import http
 
 from dsh_egress.guard.state import state_of
 from dsh_egress.http.messages import with_length, without
 from dsh_egress.model import limits
+from dsh_egress.processes import in_child
 from dsh_egress.secrets.encoding import Decoder
 
-_INLINE_BYTES = 256 * limits.KIB
+_INLINE_BYTES = 128 * limits.KIB
+_THREAD_BYTES = 512 * limits.KIB
 # Threads of their own, so that lookups and reloads never wait behind a scan. Large bodies go one at a time,
 # since working on one makes copies of it.
 _MEDIUM, _LARGE = ThreadPoolExecutor(2, "scan"), ThreadPoolExecutor(1, "large-scan")
 
 
 async def off_loop[Result](size: int, work: Callable[[], Result]) -> Result:
-    """Work on so many bytes without holding up other streams."""
+    """Work on so many bytes without holding up other streams. It must change nothing but what it returns.
+
+    A parser keeps Python's lock for as long as it runs, so a large body goes to a child process.
+    """
     if size <= _INLINE_BYTES:
         return work()
-    return await asyncio.get_running_loop().run_in_executor(
-        _MEDIUM if size <= limits.SMALL_BODY_BYTES else _LARGE, work
-    )
+    return await in_thread(size, work if size <= _THREAD_BYTES else partial(in_child, work))
+
+
+async def in_thread[Result](size: int, work: Callable[[], Result]) -> Result:
+    """For work that lets go of that lock often."""
+    executor = _MEDIUM if size <= limits.SMALL_BODY_BYTES else _LARGE
+    return await asyncio.get_running_loop().run_in_executor(executor, work)
+
+
+async def joined(parts: list[bytes], size: int) -> bytes:
+    return b"".join(parts) if size <= limits.SMALL_BODY_BYTES else await in_thread(size, lambda: b"".join(parts))
 
 
 async def decoded_body(flow: http.HTTPFlow) -> bytes:
@@ -33,7 +47,7 @@ async def decoded_body(flow: http.HTTPFlow) -> bytes:
     if state.decoded is None:
         sent, coding = flow.request.data.content or b"", state.headers.get(b"content-encoding", b"")
         is_coded = bool(sent and coding)
-        state.decoded = await off_loop(limits.HELD_BODY_BYTES, lambda: _decode(sent, coding)) if is_coded else sent
+        state.decoded = await in_thread(limits.HELD_BODY_BYTES, lambda: _decode(sent, coding)) if is_coded else sent
     return state.decoded
 
 

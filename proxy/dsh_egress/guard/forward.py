@@ -19,6 +19,8 @@ type Parts = AsyncIterator[tuple[bytes, bool]]
 
 _SLICE = 256 * limits.KIB
 _SAFE_METHODS = frozenset({b"GET", b"HEAD", b"OPTIONS"})
+_CONNECTION_LOGINS = (b"ntlm ", b"negotiate ")
+_MOST_TRIES = 4
 _SILENT_SECONDS, _SILENT_ROUND_TRIPS = 1, 4  # TCP has sent the request again by then, more than once
 
 
@@ -43,30 +45,37 @@ class Forward:
     async def ask(self, body: bytes, rest: Parts | None = None) -> tuple[http.Response, OriginStream]:
         """`rest` is given if `body` is only the start. Such a request cannot be repeated."""
         is_safe = self._flow.request.data.method in _SAFE_METHODS
-        may_use_spare = rest is None and (is_safe or bool(body))
-        while True:
+        may_use_idle = rest is None and (is_safe or bool(body))
+        gate, state = self._guard.gate, self._state
+        for _ in range(_MOST_TRIES):
             last, self.link = self.link, None
-            link = self.link = await self._guard.connect(self._flow, last, may_use_spare)
+            link = self.link = await self._guard.connect(self._flow, last, may_use_idle)
             if self._is_abandoned:
                 raise ConnectionResetError
-            if self._keeps_spares and self._state.to_model and self._state.url.tls:
-                self._guard.gate.spares.note_use(self._state.url.origin)
-            self._send(link, body, rest)
+            if self._keeps_spares and state.to_model and state.url.tls:
+                gate.spares.note_use(state.url.origin, state.client)
+            link.is_logged_in |= state.headers.get(b"authorization", b"").lower().startswith(_CONNECTION_LOGINS)
             try:
-                return await self._response(link, rest is None and not link.is_fresh, is_safe), link.http
+                if link.session and not (link.is_fresh or (is_safe and rest is None) or await link.session.is_alive()):
+                    raise _Stale
+                self._send(link, body, rest)
+                return await self._response(link, rest is None, is_safe), link.http
             except _Stale:
                 await self._stop_upload()
-                link.wire.abort()
-                self._guard.gate.spares.discard(self._state.url.origin)
-                self.link, may_use_spare = None, False
+                link.http.abort()
+                if not link.http.was_turned_away:
+                    gate.spares.discard(state.url.origin)
+                    gate.pool.discard(state.client, state.url.origin)
+                self.link, may_use_idle = None, False
             finally:
-                link.is_fresh = link.is_spare = False
+                link.is_fresh = link.has_waited = False
+        raise Refused.because(Reason.CONNECT_FAILED, f"{state.url.host.text} keeps turning the request away.")
 
     def abandon(self) -> None:
         """Nobody wants the answer any more."""
         self._is_abandoned = True
         if self.link:
-            self.link.wire.abort()
+            self.link.http.abort()
 
     async def finish_upload(self) -> None:
         """An origin that has answered early may still be reading."""
@@ -77,17 +86,14 @@ class Forward:
 
     async def close(self) -> None:
         await self._stop_upload()
-        if self.link and not self.link.http.is_reusable:
-            if self._state.is_finished and self.link.http.done:
-                self.link.wire.close()
-            else:
-                self.link.wire.abort()
+        if (link := self.link) and (link.session or not link.is_reusable):
+            link.release() if self._state.is_finished and link.http.done else link.http.abort()
             self.link = None
 
     def _send(self, link: Link, body: bytes, rest: Parts | None) -> None:
         head, is_all = self._guard.outgoing(self._flow), rest is None and len(body) <= _SLICE
         self._state.bytes_out = head_size(head) + min(len(body), _SLICE)
-        if link.is_spare and body:
+        if link.has_waited and body:
             # TCP acknowledges a second segment at once. So if nothing is acknowledged, nothing was acted on.
             link.http.send(head, b"", False)
             link.http.send(None, body[:_SLICE], is_all)
@@ -96,8 +102,9 @@ class Forward:
         if not is_all:
             self._upload = asyncio.create_task(self._send_rest(link, body, rest))
 
-    async def _response(self, link: Link, may_be_stale: bool, is_safe: bool) -> http.Response:
+    async def _response(self, link: Link, can_repeat: bool, is_safe: bool) -> http.Response:
         origin, name = link.http, self._state.url.host.text
+        may_be_stale = can_repeat and not link.is_fresh and (is_safe or not link.session)
         try:
             if may_be_stale and (response := await self._prompt_response(link)):
                 return response
@@ -113,8 +120,10 @@ class Forward:
             if self._is_abandoned:
                 raise
             # A reset carries no acknowledgement, so it proves nothing of a request that went in one segment.
-            was_unseen = origin.was_never_received and (link.is_spare or link.wire.error is None)
-            if may_be_stale and not origin.answered and (is_safe or was_unseen):
+            was_unseen = origin.was_never_received and (link.has_waited or link.wire.error is None)
+            if (can_repeat and origin.was_turned_away) or (
+                may_be_stale and not origin.answered and (is_safe or was_unseen)
+            ):
                 raise _Stale from None
             raise Refused.because(Reason.CONNECT_FAILED, f"{name} closed the connection without answering.") from None
 
@@ -145,9 +154,9 @@ class Forward:
                     await send(data, end)
         except Exception as error:
             # An origin that stopped listening may still have answered, as with a 413.
-            if not (isinstance(error, OSError) and link.wire.ended):
+            if not (isinstance(error, OSError) and link.http.has_ended):
                 self.upload_error = error
-                link.wire.abort()
+                link.http.abort()
 
     async def _stop_upload(self) -> None:
         if upload := self._upload:

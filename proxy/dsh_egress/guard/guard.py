@@ -142,12 +142,13 @@ class Guard:
             if (waiting := hook(flow)) is not None:
                 await waiting
 
-    async def connect(self, flow: http.HTTPFlow, last: Link | None = None, may_use_spare: bool = False) -> Link:
+    async def connect(self, flow: http.HTTPFlow, last: Link | None = None, may_use_idle: bool = False) -> Link:
         state = state_of(flow)
         if state.is_refused:
             raise Refused(state.verdict)
 
         async def attempt() -> Link:
+            nonlocal last
             if self.was_edited(flow):
                 raise Refused.because(Reason.INTERNAL_ERROR, "The request changed after it was checked.")
             self.require_audit()
@@ -156,9 +157,14 @@ class Guard:
             if state.verdict.is_charged and not state.charged and not self.budget.charge(state, flow.request):
                 state.request = replace(state.request, act=Act(Deed.OVER_BUDGET))
                 self.gate.judge(state)
-            return await self.gate.connect(state, last, may_use_spare)  # its address may be what is refused
+            given, last = last, None
+            return await self.gate.connect(state, given, may_use_idle)  # its address may be what is refused
 
-        return await self.approvals.until_answered(state, attempt)
+        try:
+            return await self.approvals.until_answered(state, attempt)
+        finally:
+            if last:
+                self.gate.pool.keep(state.client, last)
 
     def outgoing(self, flow: http.HTTPFlow) -> http.Request:
         """The head as the origin gets it. Real keys go into a copy, which no addon sees."""
@@ -222,7 +228,7 @@ class Guard:
 
     def revoke_what_is_refused(self) -> None:
         """After a reload: judge each flow under way again."""
-        self.gate.spares.clear()
+        self.gate.close_unused()
         for state in [state for state in self._under_way if state.verdict.allowed and not state.is_refused]:
             was_opaque = state.verdict.opaque
             with contextlib.suppress(Refused):

@@ -4,7 +4,7 @@ import re
 
 from dsh_egress.guard.state import FlowState
 
-_LIKE_JSON = re.compile(rb"(?:\xef\xbb\xbf)?\s*\{")
+_LIKE_JSON = re.compile(rb"(?:\xef\xbb\xbf)?(?:\s{0,4096}\{|\s{4096})")
 _A_FILE = re.compile(rb"(?i)multipart/|audio/|video/|image/|application/(x-)?(ndjson|jsonl|octet-stream|zip|pdf)")
 
 

@@ -10,6 +10,8 @@ from dsh_egress import diagnostics
 from dsh_egress.config.clients import LOGIN_RULE
 from dsh_egress.guard.state import state_of
 from dsh_egress.guard.wording import unreadable
+from dsh_egress.http import grpc
+from dsh_egress.http.messages import Fields
 from dsh_egress.http.stream import HeadTooLarge
 from dsh_egress.messages import plain_ascii
 from dsh_egress.model import limits
@@ -29,11 +31,23 @@ def refuse(flow: http.HTTPFlow, verdict: Verdict) -> None:
     elif state.status is None:
         flow.response = http_refusal(verdict)
         agent, message = state.headers.get(b"user-agent", b""), f"{message_of(verdict)} ({verdict.reason})"
-        if agent.startswith(b"git/"):  # it shows no other kind of body
+        if state.is_http2 and grpc.is_grpc(state.headers):
+            flow.response = http.Response.make(
+                200, b"", [(b"content-type", b"application/grpc"), *grpc_status(verdict)]
+            )
+        elif agent.startswith(b"git/") or (
+            state.is_http2 and agent.startswith(b"Go-http-client/")
+        ):  # these show no other kind of body
             flow.response.headers["Content-Type"] = "text/plain; charset=utf-8"
             flow.response.text = f"{message}\n"
         elif agent.startswith((b"npm/", b"yarn/")):  # these print `error` as it is
             flow.response.text = json.dumps({"error": message})
+
+
+def grpc_status(verdict: Verdict) -> Fields:
+    code = grpc.RESOURCE_EXHAUSTED if verdict.reason is Reason.LIMIT_EXCEEDED else grpc.PERMISSION_DENIED
+    code = grpc.UNAVAILABLE if verdict.reason in FAILURES else code
+    return grpc.status_fields(code, f"{message_of(verdict)} ({verdict.reason})")
 
 
 def verdict_for(error: Exception) -> Verdict:
@@ -42,7 +56,10 @@ def verdict_for(error: Exception) -> Verdict:
     if isinstance(error, Malformed):
         return unreadable(error)
     if isinstance(error, HeadTooLarge):
-        return refusal(Reason.LIMIT_EXCEEDED, f"The headers are over {limits.HEAD_BYTES >> 10} KiB.")
+        return refusal(
+            Reason.LIMIT_EXCEEDED,
+            f"The headers are over {limits.HEAD_BYTES >> 10} KiB, or {limits.HEAD_FIELDS:,} in number.",
+        )
     if isinstance(error, TimeoutError):
         return refusal(Reason.LIMIT_EXCEEDED, "The client took too long to send its request.")
     if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):

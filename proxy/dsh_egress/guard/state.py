@@ -12,7 +12,7 @@ from dsh_egress.model.host import Address, Host
 from dsh_egress.model.request import Request
 from dsh_egress.model.url import Url
 from dsh_egress.model.verdict import Reason, Verdict, refusal
-from dsh_egress.secrets.upload import UploadScanner
+from dsh_egress.secrets.upload import Scanner
 
 _UNDECIDED = refusal(Reason.INTERNAL_ERROR, "The request was not decided.")
 _NOWHERE = Url(False, Host(""), 0)
@@ -49,6 +49,11 @@ class FlowState:
     to_model: bool = False
     """It goes to a model API, where a secret is replaced and not refused."""
 
+    is_http2: bool = False
+    prefers_http2: bool = False
+    needs_http2: bool = False
+    """These two are about the connection to the origin."""
+
     # What the checks leave for each other and for the host.
     from_dsh: bool = False
     user_id: bytes = b""
@@ -58,7 +63,7 @@ class FlowState:
     """Set while only its body can still save it from this refusal."""
     decoded: bytes | None = None
     """The whole body, with its Content-Encoding undone."""
-    scan_upload: Callable[[], UploadScanner] | None = None
+    scan_upload: Callable[[], Scanner] | None = None
     """For a body that streams."""
     markers: dict[bytes, bytes] | None = None
     """Each marker in the model request, with the text that it replaced."""

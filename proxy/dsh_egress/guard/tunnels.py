@@ -25,7 +25,7 @@ from dsh_egress.policy.schema import WEB_PORTS
 
 ESTABLISHED = b"HTTP/1.1 200 Connection established\r\n\r\n"
 OTHER_PROTOCOL = "{} is spoken to in something other than HTTP."
-ONLY_HTTP2 = "The client of {} speaks only HTTP/2, as gRPC does."
+ONLY_HTTP2 = "The client of {} speaks only HTTP/2, as gRPC does, and that is inspected only by `run` and `serve`."
 PINS_ITS_CA = "The client of {} refused our TLS: it may pin its CA, as kubectl does."
 
 

@@ -71,6 +71,8 @@ class HeadReader:
                 raise HeadTooLarge
             return b"", b""
         size = end.end()
+        if buffer.count(b"\n", 0, size) > limits.HEAD_FIELDS + 2:
+            raise HeadTooLarge
         self._buffer, self._skipped = bytearray(), 0
         return bytes(buffer[:size]), data[len(data) - (len(buffer) - size) :]
 

@@ -8,7 +8,7 @@ from mitmproxy import http
 
 from dsh_egress.http import heads
 from dsh_egress.http.bodies import BodyReader, frame
-from dsh_egress.http.messages import by_name
+from dsh_egress.http.messages import Fields, by_name
 from dsh_egress.http.stream import HeadTooLarge
 from dsh_egress.model import limits
 from dsh_egress.net.wire import Wire
@@ -121,7 +121,7 @@ class ClientConnection(_Connection):
     def send_continue(self) -> None:
         self.wire.write(b"HTTP/1.1 100 Continue\r\n\r\n")
 
-    def send(self, head: http.Response | None, data: bytes, end: bool) -> None:
+    def send(self, head: http.Response | None, data: bytes, end: bool, trailers: Fields = ()) -> None:
         """One write, however many parts."""
         start = b""
         if head is not None:
@@ -134,6 +134,9 @@ class ClientConnection(_Connection):
 
 
 class OriginConnection(_Connection):
+    was_turned_away = False
+    trailers: Fields = ()
+
     def __init__(self, wire: Wire) -> None:
         super().__init__(wire)
         wire.duplex = True
@@ -146,6 +149,10 @@ class OriginConnection(_Connection):
         wire = self.wire
         is_open = not (self.closing or wire.ended or wire.transport.is_closing())
         return is_open and self.done and self._sent_all and not wire.buffered
+
+    @property
+    def has_ended(self) -> bool:
+        return self.wire.ended
 
     @property
     def was_never_received(self) -> bool:

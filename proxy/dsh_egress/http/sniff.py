@@ -5,7 +5,7 @@ from enum import Enum, auto
 
 from dsh_egress.http.stream import HeadTooLarge
 from dsh_egress.model import limits
-from dsh_egress.net.tls import read_hello, starts_like_tls
+from dsh_egress.net.tls import starts_like_tls
 
 _REQUEST_LINE = re.compile(rb"[\r\n]*[!-~]+ [^\n]* HTTP/1\.[01]\r?\n")
 _REQUEST_LINE_START = re.compile(rb"[\r\n]*(?:[A-Z_-]{0,24}|[A-Z_-]{1,24} [^\n]*)")
@@ -15,6 +15,7 @@ class Carries(Enum):
     NOTHING = auto()
     TLS = auto()
     HTTP = auto()
+    HTTP2 = auto()
     SSH = auto()
     OTHER = auto()
 
@@ -29,15 +30,8 @@ def classify(data: bytes, ended: bool) -> Carries | None:
         return None
     if not data.strip():
         return Carries.NOTHING
+    if data.startswith(b"PRI * HTTP/2.0\r\n"):
+        return Carries.HTTP2
     if _REQUEST_LINE.match(data):
         return Carries.HTTP
     return Carries.SSH if data.startswith(b"SSH-") else Carries.OTHER
-
-
-def offers_http2(data: bytes) -> bool:
-    """Whether this ClientHello does."""
-    try:
-        hello = read_hello(data) if b"\x02h2" in data else None
-    except ValueError:
-        return False
-    return hello is not None and b"h2" in hello.protocols

@@ -5,6 +5,7 @@ from typing import Protocol
 
 from mitmproxy import http
 
+from dsh_egress.http.messages import Fields
 from dsh_egress.net.wire import Wire
 
 
@@ -15,8 +16,9 @@ class HeadTooLarge(Exception):
 class Stream(Protocol):
     """Reading raises Malformed for broken framing, and OSError once the peer has gone."""
 
-    done: bool
-    """The peer's message has been read to its end."""
+    @property
+    def done(self) -> bool:
+        """The peer's message has been read to its end."""
 
     def take(self) -> bytes:
         """The part of the peer's body that is already here."""
@@ -48,12 +50,20 @@ class ClientStream(Stream, Protocol):
     def cut(self) -> None:
         """End an unfinished response. The client gets what was sent, and can tell that it is not all."""
 
-    def send(self, head: http.Response | None, data: bytes, end: bool) -> None: ...
+    def send(self, head: http.Response | None, data: bytes, end: bool, trailers: Fields = ()) -> None:
+        """Only HTTP/2 passes trailers on."""
 
 
 class OriginStream(Stream, Protocol):
     answered: bool
     """Some byte of a response has come."""
+    was_turned_away: bool
+    """The origin has said that it did not act on the request."""
+    trailers: Fields
+
+    @property
+    def has_ended(self) -> bool:
+        """The origin sends no more."""
 
     @property
     def was_never_received(self) -> bool:

@@ -13,7 +13,7 @@ from mitmproxy import connection, ctx, exceptions, hooks, http, tls
 from mitmproxy.proxy import layer
 from OpenSSL import SSL
 
-from dsh_egress.guard.body import off_loop
+from dsh_egress.guard.body import in_thread
 from dsh_egress.guard.guard import Guard
 from dsh_egress.guard.state import has_state, state_of
 from dsh_egress.mitm import options, scrub
@@ -152,7 +152,7 @@ class First:
             if response and state_of(flow).status is not None:  # the client has it already
                 scrub.scrub_message(response, tripwire)
 
-        await off_loop(sum(len(part.raw_content or b"") for part in (flow.request, response) if part), clean)
+        await in_thread(sum(len(part.raw_content or b"") for part in (flow.request, response) if part), clean)
 
     error = response
 

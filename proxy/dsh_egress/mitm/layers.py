@@ -139,7 +139,7 @@ class _Sniffer(layer.Layer):
             self._end_unused()
             yield commands.CloseConnection(client)
         else:
-            yield from self._refuse(tunnels.OTHER_PROTOCOL, carries)
+            yield from self._refuse(tunnels.ONLY_HTTP2 if carries is Carries.HTTP2 else tunnels.OTHER_PROTOCOL, carries)
         if self._child:
             yield from self._child.handle_event(events.Start())
             yield from self._child.handle_event(events.DataReceived(client, self._data))

@@ -27,7 +27,8 @@ class Session:
                 state.revoke()
             self.finish(state)
         if self.link:
-            self.link.wire.close()
+            self.guard.gate.pool.keep(self.client, self.link)
+            self.link = None
 
     def finish(self, state: FlowState) -> None:
         self.under_way.discard(state)

@@ -13,6 +13,7 @@ from mitmproxy.proxy.layers import http as layers
 
 from dsh_egress.guard.forward import Forward, origin_fault
 from dsh_egress.guard.guard import BY_ANOTHER_ADDON
+from dsh_egress.guard.holding import read_response
 from dsh_egress.guard.refusal import refuse, verdict_for
 from dsh_egress.guard.state import FlowState
 from dsh_egress.http.bodies import through
@@ -126,21 +127,11 @@ class GatedStream(layers.HttpStream):
             self._websocket = WebsocketBridge(self, self.session, origin.switch_protocols())
             yield from self.send_response()
         elif self.session.buffers_responses() and not (response.stream or is_event_stream(response)):
-            response.data.content = yield from wait_for(lambda _: self._read_whole(state, origin))
+            response.data.content = yield from wait_for(lambda _: read_response(self.session.guard, state, origin))
             yield from self._complete(forward, already_streamed=False)
         else:
             yield from self._stream(state, response, origin)
             yield from self._complete(forward, already_streamed=True)
-
-    async def _read_whole(self, state: FlowState, origin: OriginStream) -> bytes:
-        body = bytearray()
-        try:
-            while not origin.done:
-                body += await origin.read(limits.STALL_SECONDS)
-                self.session.guard.hold(state, len(body))
-        except (Malformed, OSError):
-            raise origin_fault() from None
-        return bytes(body)
 
     def _stream(self, state: FlowState, response: http.Response, origin: OriginStream) -> Commands:
         async def next_part(handler: server.ConnectionHandler) -> bytes:
@@ -167,7 +158,7 @@ class GatedStream(layers.HttpStream):
         response.data.content = bytes(kept) if state.bytes_in <= _KEPT_BYTES else None
 
     def _complete(self, forward: Forward, already_streamed: bool) -> Commands:
-        if forward.link and forward.link.http.is_reusable and not self.flow.is_replay:
+        if forward.link and forward.link.is_reusable and not self.flow.is_replay:
             self.session.link, forward.link = forward.link, None
         self._abandon()
         yield from self.send_response(already_streamed)

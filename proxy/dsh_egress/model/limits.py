@@ -3,6 +3,7 @@
 KIB, MIB = 1 << 10, 1 << 20
 
 HEAD_BYTES = 128 * KIB
+HEAD_FIELDS = 1000
 HEAD_SECONDS = 30
 """To finish a TLS handshake or a request's head, once begun."""
 IDLE_SECONDS = 120
@@ -25,6 +26,12 @@ HELD_STALL_SECONDS = 60
 SMALL_BODY_BYTES = 8 * MIB
 """Up to this size a held body may draw on a reserve, so that large ones cannot starve it."""
 HELD_RESERVE_BYTES = 256 * MIB
+TOP_LEVEL_MEMBERS = 10_000
+PARSED_VALUES = 2_000_000
+"""In a model request that has to be parsed to see whether it names a URL to fetch."""
+REDACTIONS = 50_000
+AMBIGUOUS_PATH_BYTES = 4 * KIB
+PATH_SEGMENTS = 256
 EXPANSION = 100
 """A compressed upload may decode to HELD_BODY_BYTES plus this many times its own size."""
 WEBSOCKET_MESSAGE_BYTES = 32 * MIB
@@ -43,7 +50,24 @@ HELD_REQUESTS = 64
 ANSWER_SECONDS = 600
 """For a question to stay open, and for a "no" or an unused "once" to stand."""
 
+HTTP2_STREAMS = 256
+HTTP2_HEADER_BLOCK_BYTES = 64 * KIB
+"""As it is sent. Decoded, it is a head like any other."""
+HTTP2_RESETS, HTTP2_RESETS_PER_SECOND = 1000, 100
+HTTP2_WINDOW_BYTES = 256 * KIB
+HTTP2_GROWN_WINDOW_BYTES = 8 * MIB
+HTTP2_GROWTH_BYTES = 32 * MIB
+"""What the windows of one connection may grow by, together."""
+TURN_SECONDS = 0.002
+"""How long one connection may work before the others get a turn."""
+
 CONNECTIONS = 10_000
+KEPT_SECONDS = 50
+"""For an idle connection to an origin. Servers and balancers often close theirs after 60."""
+KEPT_PER_ORIGIN = 64
+KEPT_CONNECTIONS = 256
+SHARED_SECONDS = 600
+"""After this an HTTP/2 connection to an origin gets no new stream, so that its name is looked up again."""
 
 SPARE_SECONDS = 25
 SPARE_WARM_SECONDS = 300

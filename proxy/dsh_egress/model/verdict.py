@@ -80,6 +80,7 @@ def refusal(reason: Reason, why: str) -> Verdict:
 
 class Refused(Exception):
     def __init__(self, verdict: Verdict) -> None:
+        super().__init__(verdict)
         self.verdict = verdict
 
     @classmethod

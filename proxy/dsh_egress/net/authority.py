@@ -24,6 +24,8 @@ from dsh_egress.net.roots import CERTIFICATE_FILE, KEY_FILE
 
 type SigningKey = ec.EllipticCurvePrivateKey | rsa.RSAPrivateKey
 
+HTTP1 = ("http/1.1", "http/1.0")
+HTTP1_FIRST, HTTP2_FIRST = (*HTTP1, "h2"), ("h2", *HTTP1)
 _LIFETIME = timedelta(days=3 * 365)
 _LEAF_LIFETIME = timedelta(days=7)
 _CLOCK_SKEW = timedelta(days=1)
@@ -113,24 +115,24 @@ class Authority:
                 f"{KEY_FILE} in the state directory; then hand the new {CERTIFICATE_FILE} to the clients."
             )
 
-    def context_for(self, host: Host) -> ssl.SSLContext:
-        return self._cached_context(host, int(time.time() // 86400))
+    def context_for(self, host: Host, protocols: tuple[str, ...] = HTTP1) -> ssl.SSLContext:
+        return self._cached_context(host, protocols, int(time.time() // 86400))
 
     @cached_property
     def _leaf_key(self) -> ec.EllipticCurvePrivateKey:
         return ec.generate_private_key(ec.SECP256R1())
 
-    def _make_context(self, host: Host, _day: int) -> ssl.SSLContext:
+    def _make_context(self, host: Host, protocols: tuple[str, ...], _day: int) -> ssl.SSLContext:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         context.sslobject_class = ClientTls
-        context.set_alpn_protocols(["http/1.1", "http/1.0"])
+        context.set_alpn_protocols(protocols)
         context.num_tickets = 0  # the client is close by, so a ticket costs more than resuming saves
         context.options |= ssl.OP_NO_TICKET | ssl.OP_NO_RENEGOTIATION
 
         def note_server_name(tls: ClientTls, name: str | None, _: ssl.SSLContext) -> None:
             tls.server_name = name
             if (expected := leaf_host(host, name)) != host:
-                tls.context = self.context_for(expected)
+                tls.context = self.context_for(expected, protocols)
 
         context.sni_callback = note_server_name  # type: ignore[assignment]
         _load_from_memory(context, *self.leaf_for(host))

@@ -1,6 +1,8 @@
 """TLS towards origins, and reading a client's hello."""
 
+import contextlib
 import ssl
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -19,6 +21,12 @@ def client_context(roots: bytes, checks_name: bool = True) -> ssl.SSLContext:
     return context
 
 
+@lru_cache(maxsize=2)
+def own_context(roots: bytes) -> ssl.SSLContext:
+    """For the proxy's own connections, which other threads and libraries make."""
+    return new_client_context(roots)
+
+
 def new_client_context(roots: bytes) -> ssl.SSLContext:
     # Not create_default_context: it honours SSLKEYLOGFILE, and its strict mode rejects many company CAs.
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
@@ -28,6 +36,16 @@ def new_client_context(roots: bytes) -> ssl.SSLContext:
     except (ssl.SSLError, UnicodeError):
         raise UserError("the trusted roots (SSL_CERT_FILE, --trust) hold a damaged certificate") from None
     return context
+
+
+@contextlib.contextmanager
+def offering_http2(context: ssl.SSLContext) -> Iterator[None]:
+    """A connection takes its offer from the context when it is made. A second context would load every root again."""
+    context.set_alpn_protocols(["h2", "http/1.1"])
+    try:
+        yield
+    finally:
+        context.set_alpn_protocols(["http/1.1"])
 
 
 def openssl_can_match(name: str) -> bool:

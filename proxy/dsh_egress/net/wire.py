@@ -11,7 +11,7 @@ import socket
 import ssl
 import struct
 import sys
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import cast
 
 from dsh_egress.model import limits
@@ -122,11 +122,14 @@ class Wire(asyncio.Protocol):
         if self.transport.is_closing():
             raise ConnectionResetError
 
-    async def start_tls(self, context: ssl.SSLContext, server_name: str | None = None) -> ssl.SSLObject:
-        """As a client when given the name to verify, else as a server."""
+    def start_tls(self, context: ssl.SSLContext, server_name: str | None = None) -> Awaitable[ssl.SSLObject]:
+        """As a client when given the name to verify, else as a server. The handshake begins before this returns."""
         self._incoming, self._outgoing = ssl.MemoryBIO(), ssl.MemoryBIO()
         tls = self.tls = context.wrap_bio(self._incoming, self._outgoing, server_name is None, server_name)
         self.data_received(self.take())
+        return self._finish_handshake(tls)
+
+    async def _finish_handshake(self, tls: ssl.SSLObject) -> ssl.SSLObject:
         deadline = self._loop.time() + limits.HEAD_SECONDS
         while not self._secure:
             if self.ended:

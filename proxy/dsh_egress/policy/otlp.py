@@ -12,6 +12,10 @@ def has_otlp_agent(user_agent: bytes) -> bool:
     return _AGENT.search(user_agent) is not None
 
 
+def is_grpc_export(path: str) -> bool:
+    return unquote(path[:256]).lower().lstrip("/").startswith("opentelemetry.proto.collector.")
+
+
 def has_otlp_path(path: str) -> bool:
     return _PATH.search(unquote(path)) is not None
 

@@ -5,7 +5,7 @@ from typing import Any
 
 from ahocorasick_rs import BytesAhoCorasick, Implementation
 
-from dsh_egress.model import dsh
+from dsh_egress.model import dsh, limits
 
 # Inside a string a quote is escaped, so these are seldom in a body that has no such member.
 _HINTS = (b'_url"', b'"url"', b'_uri"', b'Uri"', b'"web_fetch_', b'"mcp_servers"', b'"url_context"', b'"urlContext"')
@@ -22,6 +22,8 @@ def asks_for_fetch(body: bytes) -> bool:
     is_utf16 = b"\0" in body[:4]
     if not (is_utf16 or _has_hint(body)):
         return False
+    if sum(map(body.count, (b",", b"[", b"{"))) > limits.PARSED_VALUES:
+        return True  # too large to parse, so it may
     try:
         document = json.loads(body)
     except (ValueError, RecursionError):

@@ -165,6 +165,8 @@ def _pull_token(body: bytes, media_type: str) -> bytes:
 class Shape:
     path: re.Pattern[str]
     parse: Parser
+    cost: int = 8
+    """Of a byte, beside scanning one."""
 
 
 SHAPES = [
@@ -172,7 +174,7 @@ SHAPES = [
     Shape(re.compile(r".*/objects/batch"), _json_of(_LfsBatch)),
     Shape(re.compile(r".*/-/npm/v1/security/advisories/bulk"), _json_of(dict[_Name, list[_Name]])),
     Shape(re.compile(r".*/-/npm/v1/security/audits(?:/quick)?"), _audit_tree),
-    Shape(re.compile(r".*/graphql/?"), _graphql),
+    Shape(re.compile(r".*/graphql/?"), _graphql, cost=64),
     Shape(re.compile(r".*/api/(?:models|datasets|spaces)/.+/paths-info/.+"), _paths_info),
     Shape(re.compile(r".*/reconstructions"), _json_of(list[_XetKey])),
     Shape(re.compile(r".*/(?:token|auth)"), _pull_token),

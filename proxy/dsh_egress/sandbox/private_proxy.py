@@ -12,6 +12,8 @@ from ipaddress import ip_network
 
 from dsh_egress.config.clients import Clients
 from dsh_egress.config.startup import Startup
+from dsh_egress.model.client import NOBODY
+from dsh_egress.model.url import Url
 from dsh_egress.processes import fork
 from dsh_egress.sandbox.linux.listeners import Listeners
 from dsh_egress.sandbox.npm_roots import NpmRoots
@@ -33,6 +35,8 @@ class Services:
     control: socket.socket | None
     """For the user's consoles. An unconfined command could answer its own questions, so it has none."""
     command: str
+    model_apis: list[Url]
+    """To be dialled while the command boots."""
     refresh_copies: Callable[[], None] | None = None
 
 
@@ -131,6 +135,8 @@ def _serve(startup: Startup, ca: bytes, services: Services, lifeline: int) -> bo
             service = ListenerService(listeners, server)
             publish = service.publish
         await asking.start(services.control, publish)
+        for origin in services.model_apis:
+            proxy.guard.gate.spares.note_use(origin, NOBODY)
         await server.listen(services.listener)
         if listeners:
             await service.start()

@@ -16,14 +16,15 @@ from dsh_egress.config.settings import RUN_FLAGS, Settings, is_inside_run
 from dsh_egress.config.startup import Startup, load_startup
 from dsh_egress.imports import as_given
 from dsh_egress.messages import UserError, say
-from dsh_egress.model.dsh import AGENT_APIS
+from dsh_egress.model.dsh import AGENT_APIS, KEY_VARIABLE, MODEL_API
+from dsh_egress.model.url import Url
 from dsh_egress.net.roots import BUNDLE_FILE
 from dsh_egress.processes import fork
 from dsh_egress.sandbox import control_socket, environment, npm_roots, preflight, trust
 from dsh_egress.sandbox.command import Command, exit_status
 from dsh_egress.sandbox.fresh_ca import FreshCa
 from dsh_egress.sandbox.private_proxy import REFUSED, PrivateProxy, Services
-from dsh_egress.sandbox.recognise import with_web_port
+from dsh_egress.sandbox.recognise import dsh_prefix, with_web_port
 from dsh_egress.sandbox.run_directory import RunDirectory
 from dsh_egress.sandbox.ssh_socket import SshSocket
 from dsh_egress.secrets.project import DotenvKeeper
@@ -137,7 +138,9 @@ class _Launch:
         except ConnectionError:
             return None  # that process has said why
         control = control_socket.listen_in(run_directory.path)
-        services = Services(listener, opened, ssh, self._npm_roots, self._dotenv, control, self._name)
+        services = Services(
+            listener, opened, ssh, self._npm_roots, self._dotenv, control, self._name, self._model_apis()
+        )
         proxy = PrivateProxy(self._startup, self._ca, services, command.channel.close)
         opened.close()
         return self._see_through(command, proxy, services, "the command has no network from now on")
@@ -178,9 +181,20 @@ class _Launch:
         self.cleanup.callback(command.channel.close)
         command.close()
         refresh = copies.refresh if copies else None
-        services = Services(listener, None, ssh, self._npm_roots, self._dotenv, control, self._name, refresh)
+        services = Services(
+            listener, None, ssh, self._npm_roots, self._dotenv, control, self._name, self._model_apis(), refresh
+        )
         proxy = PrivateProxy(self._startup, self._ca, services, command.channel.close)
         return self._see_through(command, proxy, services, "requests through it fail from now on")
+
+    def _model_apis(self) -> list[Url]:
+        """Those for which the agent that is being started has a key."""
+        setup = self._startup.setup
+        if not (dsh_prefix(self._argv) or setup.agents) or {"--help", "-h", "--version"} & set(self._argv):
+            return []
+        keys = {secret.name for secret in self._startup.vault.logins}
+        apis = {**({} if setup.agents else {setup.base_url or MODEL_API: KEY_VARIABLE}), **setup.providers}
+        return [url.origin for url, key in apis.items() if url.tls and key in keys]
 
     def _trust_in_browsers(self, run_directory: RunDirectory) -> None:
         """The database is written while the command starts."""

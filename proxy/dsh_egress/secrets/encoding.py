@@ -142,6 +142,12 @@ class Decoder:
         self._stages = [_STAGES[name]() for name in takewhile(_STAGES.__contains__, reversed(names))]
         self._expansion, self._allowance = expansion, limits.HELD_BODY_BYTES
 
+    def followed_by(self, content_encoding: str) -> "Decoder":
+        """For the next part of the same body, which has only what is left of the allowance."""
+        following = Decoder(content_encoding, self._expansion)
+        following._allowance = self._allowance
+        return following
+
     def __bool__(self) -> bool:
         return bool(self._stages)
 

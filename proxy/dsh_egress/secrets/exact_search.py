@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 
 from ahocorasick_rs import BytesAhoCorasick
 
-from dsh_egress.secrets.spelling import PAD, UNFINISHED_ESCAPE, unescape
+from dsh_egress.secrets.spelling import LONGEST_ESCAPE, PAD, UNFINISHED_ESCAPE, unescape
 
 # What escaping adds or exchanges: JSON's backslashes, and a form's plus for a space.
 _IGNORED = PAD + b"\\+ "
@@ -36,8 +36,8 @@ class ExactSearch[Owner]:
             for needle in {self._needles[number] for number, _, _ in matches}:
                 pattern = _ANY_IGNORED.join(re.escape(bytes([byte])) for byte in needle)
                 for match in re.finditer(pattern, text):
-                    escape_start = len(text[: match.start()].rstrip(PAD)) if text is unescaped else match.start()
-                    yield escape_start, match.end(), self._owners[needle]
+                    before = text[max(0, match.start() - LONGEST_ESCAPE) : match.start()] if text is unescaped else b""
+                    yield match.start() - (len(before) - len(before.rstrip(PAD))), match.end(), self._owners[needle]
 
     def unfinished(self, data: bytes) -> tuple[int, int]:
         """How many final bytes could be the start of a secret, and how many of its characters they hold."""

@@ -37,6 +37,7 @@ _COARSE_NOISE = _NOISE + b"nrtNRT"
 _COARSER_NOISE = _COARSE_NOISE + b"acdehilmopsuACDEHILMOPSU"
 _COARSE_ENOUGH = 6
 _COARSE_SIZE = 16  # the coarse search only picks suspects, and the automaton's memory grows with each character
+_MOST_FOR_A_DFA = 6000  # which is quicker, and takes 2 KiB for each pattern
 _NESTED_SIZES = range(16, 64)  # tokens and passwords; not the many lines of private keys
 _KEPT = re.compile(rb"[0-9A-Za-z]")
 _BLANK_ENDS = re.compile(rb"\A(?:[\W_]*\\[nrt])+|(?:\\[nrt][\W_]*)+\Z")
@@ -96,12 +97,12 @@ class SkeletonSearch[Owner]:
         enough = all(len(rest.translate(None, _COARSER_NOISE)) >= _COARSE_ENOUGH for rest in rests)
         self._noise = _COARSER_NOISE if enough else _COARSE_NOISE
         coarse = [rest.translate(None, self._noise)[-_COARSE_SIZE:] for rest in rests]
-        self._coarse = BytesAhoCorasick(coarse, implementation=Implementation.DFA)
+        kind = Implementation.DFA if len(coarse) <= _MOST_FOR_A_DFA else Implementation.ContiguousNFA
+        self._coarse = BytesAhoCorasick(coarse, implementation=kind)
         self._starts = sorted(
             {start for lead, rest, _ in self._entries for start in ((b"", lead + rest), (lead, rest))}, key=_rest_first
         )
         self._rests = [rest for _, rest in self._starts]
-        self._heads = {rest[:size] for rest in self._rests for size in range(1, _HEAD + 1)}
         self.longest = max(map(len, self._rests), default=0)
 
     def find(self, block: bytes, unescaped: bytes, wanted: Callable[[Owner], bool]) -> Iterator[tuple[int, int, Owner]]:
@@ -131,7 +132,7 @@ class SkeletonSearch[Owner]:
         for reading in {data, _flatten(data[: len(data) - size])}:
             skeleton = _skeleton(reading)
             for at in range(max(0, len(skeleton) - self.longest), len(skeleton)):
-                if skeleton[at : at + _HEAD] not in self._heads or not (leads := self._leads(skeleton[at:])):
+                if not self._begins_one(skeleton[at : at + _HEAD]) or not (leads := self._leads(skeleton[at:])):
                     continue
                 start = _Offsets(reading).start(at)
                 begins = [start] if b"" in leads else [_swallowed(data, start, lead) for lead in leads]
@@ -139,6 +140,10 @@ class SkeletonSearch[Owner]:
                     size, characters = max(size, len(data) - min(found)), max(characters, len(skeleton) - at)
                     break
         return size, characters
+
+    def _begins_one(self, head: bytes) -> bool:
+        place = bisect_left(self._rests, head)
+        return place < len(self._rests) and self._rests[place].startswith(head)
 
     def _leads(self, text: bytes) -> set[bytes]:
         """What must stand before this text for it to be the start of a secret: b"" if nothing."""

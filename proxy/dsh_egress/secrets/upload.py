@@ -1,7 +1,9 @@
 """Scans an upload as it streams, and lets go only of bytes that are known to hold no part of a secret."""
 
 import asyncio
+import time
 from collections.abc import Callable
+from typing import Protocol
 
 from dsh_egress.model import limits
 from dsh_egress.model.host import Malformed
@@ -10,7 +12,18 @@ from dsh_egress.secrets.secret import Secret
 from dsh_egress.secrets.tripwire import Exempt, Tripwire
 
 _CODING_LAG = 256 * limits.KIB  # a decoder may say nothing until a block ends; zstd's are up to 128 KiB
+_SLICE = 128 * limits.KIB
 _CHANCE = 4  # nearly any text ends in a character or three that some secret starts with
+
+
+class Scanner(Protocol):
+    holds_by_chance: bool
+
+    async def scan(self, data: bytes) -> None: ...
+
+    async def feed(self, data: bytes, last: bool) -> bytes: ...
+
+    def release(self) -> bytes: ...
 
 
 class UploadScanner:
@@ -23,18 +36,21 @@ class UploadScanner:
         self.holds_by_chance = False
         """What is held back is too short to mean anything, and may go if the client pauses."""
 
+        self._turn_ends = time.monotonic() + limits.TURN_SECONDS
+
+    def begin_part(self, content_encoding: str) -> None:
+        """For a body whose parts are each coded by themselves. A secret is still found across two."""
+        self._decoder = self._decoder.followed_by(content_encoding)
+
     async def scan(self, data: bytes) -> None:
         """Take the next bytes as sent. Raises the refusal if there is a secret so far."""
-        if self._sent_tail:
-            await asyncio.sleep(0)
-        self._sent_tail = self._scan(self._sent_tail + data)  # a coding's own framing can carry text too
+        self._sent_tail = await self._scan(self._sent_tail, data)  # a coding's own framing can carry text too
         try:
             for piece in self._decoder.feed(data) if self._decoder else ():
-                self._decoded_tail = self._scan(self._decoded_tail + piece)
-                await asyncio.sleep(0)  # one chunk can expand a thousandfold: let other clients run
+                self._decoded_tail = await self._scan(self._decoded_tail, piece)
         except Malformed:
             # Padding, or a label that is wrong. From here it is scanned as it would be with no label.
-            self._decoder = Decoder("")
+            self._decoder = self._decoder.followed_by("")
 
     async def feed(self, data: bytes, last: bool) -> bytes:
         """Scan the next bytes, and return those that may now leave."""
@@ -55,8 +71,14 @@ class UploadScanner:
         held, self._held, self.holds_by_chance = self._held, b"", False
         return held
 
-    def _scan(self, text: bytes) -> bytes:
+    async def _scan(self, tail: bytes, data: bytes) -> bytes:
         """Returns the end of the text, to go before what comes next."""
-        if secret := self._tripwire.secret_in(text, self._exempt):
-            raise self._refusal(secret)
-        return text[-self._tripwire.reach :]
+        for at in range(0, max(1, len(data)), _SLICE):
+            if time.monotonic() > self._turn_ends:
+                await asyncio.sleep(0)
+                self._turn_ends = time.monotonic() + limits.TURN_SECONDS
+            text = tail + data[at : at + _SLICE]
+            if secret := self._tripwire.secret_in(text, self._exempt):
+                raise self._refusal(secret)
+            tail = text[-self._tripwire.reach :]
+        return tail

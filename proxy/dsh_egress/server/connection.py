@@ -16,16 +16,17 @@ from dsh_egress.guard.link import Link
 from dsh_egress.guard.refusal import ssh_refusal, verdict_for
 from dsh_egress.guard.state import FlowState, Tunnel
 from dsh_egress.http.http1 import ClientConnection
-from dsh_egress.http.sniff import Carries, classify, offers_http2
+from dsh_egress.http.sniff import Carries, classify
 from dsh_egress.model import limits
 from dsh_egress.model.client import Client
 from dsh_egress.model.verdict import Refused
-from dsh_egress.net.authority import ClientTls
+from dsh_egress.net.authority import HTTP1_FIRST, HTTP2_FIRST, ClientTls
 from dsh_egress.net.wire import Wire
 from dsh_egress.server.addon_files import OtherAddons
 from dsh_egress.server.exchange import Exchange
 from dsh_egress.server.occupancy import Occupancy
 from dsh_egress.server.proxy import Proxy
+from dsh_egress.server.streams import Streams
 
 _LINGER_IDLE_SECONDS = 2
 _address_of = lru_cache(maxsize=1024)(ip_address)
@@ -52,7 +53,7 @@ class Connection:
         finally:
             self._wire.close()
             if self._link:
-                self._link.wire.close()
+                self._guard.gate.pool.keep(self._client, self._link)
 
     async def _converse(self) -> None:
         client = ClientConnection(self._wire)
@@ -61,8 +62,14 @@ class Connection:
             self._occupancy.require_room()
             if not self._tunnel:
                 await self._requests(client)
-            if self._tunnel and await self._open(self._tunnel):
+            carries = await self._open(self._tunnel) if self._tunnel else None
+            if carries is Carries.HTTP:
                 await self._requests(client := ClientConnection(self._wire))
+            elif carries is Carries.HTTP2 and self._tunnel:
+                streams = Streams(
+                    self._guard, self._addons, self._occupancy, self._client, self._tunnel, self._new_flow
+                )
+                await streams.serve(self._wire, self.task)
         except Exception as error:
             if isinstance(error, OSError) and not isinstance(error, TimeoutError):
                 raise
@@ -73,7 +80,7 @@ class Connection:
     async def _requests(self, client: ClientConnection) -> None:
         """Until the connection ends, or a CONNECT turns it into a tunnel."""
         while client.done and not client.closing and await self._while_idle(self._request_begins()):
-            flow = http.HTTPFlow(self._peer, _NO_SERVER, live=True)
+            flow = self._new_flow()
             request = flow.request = await client.next_request()
             if not self._tunnel and (clients := self._guard.config.snapshot.clients).logins is not None:
                 login = request.headers.get("proxy-authorization", "").encode()
@@ -91,6 +98,9 @@ class Connection:
             await self._wire.drain()
         if client.closing or not client.done:
             await self._linger()
+
+    def _new_flow(self) -> http.HTTPFlow:
+        return http.HTTPFlow(self._peer, _NO_SERVER, live=True)
 
     async def _request_begins(self) -> bool:
         deadline = time.monotonic() + limits.IDLE_SECONDS
@@ -117,24 +127,24 @@ class Connection:
                 if time.monotonic() > deadline:
                     return
 
-    async def _open(self, tunnel: Tunnel) -> bool:
-        """Whether HTTP follows."""
+    async def _open(self, tunnel: Tunnel) -> Carries | None:
+        """The version of HTTP that follows, if any does."""
         guard = self._guard
         state = guard.begin_tunnel(self._client, tunnel)
         try:
             if link := await tunnels.connect_if_opaque(guard, state, tunnel):
                 await tunnels.relay_opaque(state, tunnel, self._wire, link)
-                return False
+                return None
             carries, what = await self._while_idle(self._look_inside(state, tunnel))
-            if carries is Carries.HTTP:
+            if carries in (Carries.HTTP, Carries.HTTP2):
                 guard.forget(state)
-                return True
+                return carries
             if carries is Carries.NOTHING:
                 tunnels.end_unused(guard, state, tunnel)
-                return False
+                return None
             if link := await self._connect_with_consent(state, tunnel, what):
                 await tunnels.relay_opaque(state, tunnel, self._wire, link)
-                return False
+                return None
             state.is_finished = True
             if carries is Carries.SSH:
                 self._wire.write(ssh_refusal(state.verdict))
@@ -147,7 +157,7 @@ class Connection:
         finally:
             guard.finish(state)
         await self._linger()
-        return False
+        return None
 
     async def _connect_with_consent(self, state: FlowState, tunnel: Tunnel, what: str) -> Link | None:
         """For what is not HTTP. Once we have answered its TLS it cannot wait, but the question stays for a retry."""
@@ -173,20 +183,20 @@ class Connection:
     async def _look_inside(self, state: FlowState, tunnel: Tunnel) -> tuple[Carries, str]:
         seconds = tunnels.seconds_to_speak(state)
         try:
-            carries, hello = await self._sniff(seconds)
+            carries = await self._sniff(seconds)
             if carries is Carries.TLS:
-                tls = await self._wire.start_tls(self._authority.context_for(tunnel.host))
+                # Many tools print only the phrase of a refusal's status line, and HTTP/2 has none.
+                protocols = HTTP2_FIRST if state.verdict.allowed else HTTP1_FIRST
+                tls = await self._wire.start_tls(self._authority.context_for(tunnel.host, protocols))
                 tunnel.tls, tunnel.server_name = True, cast(ClientTls, tls).server_name
-                if tls.selected_alpn_protocol() is None and offers_http2(hello):
-                    return Carries.OTHER, tunnels.ONLY_HTTP2
-                carries, _ = await self._sniff(seconds)
+                carries = await self._sniff(seconds)
         except (ssl.SSLEOFError, TimeoutError, ConnectionError):
             carries = Carries.NOTHING
         except ssl.SSLError:
             return Carries.OTHER, tunnels.PINS_ITS_CA
         return carries, tunnels.OTHER_PROTOCOL
 
-    async def _sniff(self, seconds: float) -> tuple[Carries, bytes]:
+    async def _sniff(self, seconds: float) -> Carries:
         """The bytes stay unread."""
         wire = self._wire
         data = await wire.read(seconds)
@@ -194,4 +204,4 @@ class Connection:
         while (carries := classify(data, wire.ended)) is None:
             data += await wire.read(deadline - time.monotonic())
         wire.unread(data)
-        return carries, data
+        return carries

@@ -1,6 +1,7 @@
 """One request in our host, from its head to its record: other addons, our checks, the gate, and the response."""
 
 import asyncio
+import contextlib
 from collections.abc import Awaitable
 
 from mitmproxy import flow as flows
@@ -8,22 +9,25 @@ from mitmproxy import http
 
 from dsh_egress.guard.forward import Forward, Parts, origin_fault
 from dsh_egress.guard.guard import Guard
+from dsh_egress.guard.holding import read_response, read_whole
 from dsh_egress.guard.link import Link
-from dsh_egress.guard.refusal import refuse, verdict_for
+from dsh_egress.guard.refusal import grpc_status, refuse, verdict_for
 from dsh_egress.guard.state import FlowState, Tunnel
 from dsh_egress.guard.websockets import relay_messages
 from dsh_egress.http.bodies import through
-from dsh_egress.http.messages import is_event_stream, state_length
-from dsh_egress.http.stream import ClientStream, OriginStream, Stream
+from dsh_egress.http.grpc import is_grpc
+from dsh_egress.http.messages import by_name, is_event_stream, state_length
+from dsh_egress.http.stream import ClientStream, OriginStream
 from dsh_egress.model import limits
 from dsh_egress.model.client import Client
 from dsh_egress.model.host import Malformed
 from dsh_egress.model.verdict import Refused
-from dsh_egress.secrets.upload import UploadScanner
+from dsh_egress.secrets.upload import Scanner
 from dsh_egress.server.addon_files import OtherAddons
 from dsh_egress.server.occupancy import Occupancy
 
 _PAUSE_SECONDS = 0.05
+_SMALL_BYTES = 64 * limits.KIB
 
 
 class Exchange:
@@ -57,9 +61,18 @@ class Exchange:
         self._send_refusal()
         return False
 
-    async def run(self, client: Client, tunnel: Tunnel | None) -> Link | None:
-        """Returns the connection to the origin, if the client's next request may use it."""
+    async def run(self, client: Client, tunnel: Tunnel | None, streams: int = 0) -> Link | None:
+        """Returns the connection to the origin, if the client's next request may use it.
+
+        `streams` is the most that an HTTP/2 client has had open at once.
+        """
         state = self._state = self._guard.begin(self._flow, client, tunnel)
+        if streams:
+            # A client that speaks HTTP/2 in the clear knows that the origin does.
+            is_clear = tunnel is not None and not tunnel.tls
+            state.is_http2, state.needs_http2 = True, is_clear or "trailers" in self._flow.request.headers.get("te", "")
+            state.needs_http2 |= is_grpc(by_name(self._flow.request.data.headers.fields))
+            state.prefers_http2 = state.needs_http2 or streams > 1  # for one at a time, HTTP/1 takes less CPU
         self._forward = Forward(self._guard, self._flow, self._link, not self._occupancy.is_draining)
         try:
             await self._unless_revoked(self._carry())
@@ -71,6 +84,8 @@ class Exchange:
                 self._grace.cancel()
             if state.is_refused and state.status is None:
                 self._send_refusal()
+            elif state.is_refused and not state.is_finished and state.is_http2 and is_grpc(state.headers):
+                self._client.send(None, b"", True, grpc_status(state.verdict))
             elif not state.is_finished:
                 self._client.cut()
             self._guard.finish(state)
@@ -130,6 +145,8 @@ class Exchange:
         if state.is_refused:
             return
         body, rest = self._client.take(), None
+        if not self._client.done and state.is_http2:
+            body = await self._small_body(body)
         if self._client.done or flow.request.stream is not True:
             body = await self._whole_body(body)
         else:
@@ -143,11 +160,21 @@ class Exchange:
             guard.hold(state, 0)
         await self._answer(origin)
 
+    async def _small_body(self, start: bytes) -> bytes:
+        """It comes in frames of its own, just after the head. With all of it here, a kept connection may carry it."""
+        with contextlib.suppress(TimeoutError):
+            if 0 < (self._state.request.act.size or 0) <= _SMALL_BYTES and b"expect" not in self._state.headers:
+                async with asyncio.timeout(_PAUSE_SECONDS):
+                    while not self._client.done:
+                        start += await self._client.read(_PAUSE_SECONDS)
+        return start
+
     async def _whole_body(self, start: bytes) -> bytes:
         request, state = self._flow.request, self._state
         if not self._client.done:
             self._continue()
-            start = await self._hold(self._client, start, int(state.headers.get(b"content-length", 0)))
+            declared = int(state.headers.get(b"content-length", 0))
+            start = await read_whole(self._guard, state, self._client, start, limits.HELD_STALL_SECONDS, declared)
         request.data.content = through(request.stream, start, True)
         if "request" in self._addons:
             await self._addons.run("request", self._flow)
@@ -156,20 +183,7 @@ class Exchange:
         self._guard.hold(state, len(body))  # decoded, it may be far larger
         return body
 
-    async def _hold(self, stream: Stream, start: bytes, declared: int) -> bytes:
-        # A small body is charged as it arrives, so that promising one costs other clients nothing.
-        promised = declared if declared > limits.SMALL_BODY_BYTES else 0
-        parts, size = [start], len(start)
-        while not stream.done:
-            if self._state.verdict_as_send and size > limits.READ_BODY_BYTES:  # too large to be a read after all
-                self._state.verdict_as_send = None
-                await self._guard.judge(self._state)
-            self._guard.hold(self._state, max(promised, size))
-            parts.append(await stream.read(limits.HELD_STALL_SECONDS))
-            size += len(parts[-1])
-        return b"".join(parts)
-
-    async def _upload(self, scanner: UploadScanner | None) -> Parts:
+    async def _upload(self, scanner: Scanner | None) -> Parts:
         client = self._client
         self._continue()
         while not client.done:
@@ -218,11 +232,8 @@ class Exchange:
             raise origin_fault() from None
         if response is not origins and response.raw_content is not None:
             await self._answer_whole()
-        elif "response" in self._addons and not (response.stream or is_event_stream(response)):
-            try:
-                response.data.content = await self._hold(origin, data, 0)
-            except (Malformed, OSError):
-                raise origin_fault() from None
+        elif "response" in self._addons and not (response.stream or is_event_stream(response) or state.needs_http2):
+            response.data.content = await read_response(self._guard, state, origin, data)
             await self._answer_whole()
         else:
             await self._stream(response, origin, data)
@@ -242,13 +253,13 @@ class Exchange:
         head: http.Response | None = response
         while True:
             data = through(response.stream, data, origin.done)
-            client.send(head, data, origin.done)
+            client.send(head, data, origin.done, origin.trailers)
             state.bytes_in += len(data)
             if origin.done:
                 break
             await client.drain()
             head, data = None, await origin.read(limits.STALL_SECONDS)
-        if not client.done:
+        if not (client.done or state.needs_http2):  # a gRPC call is over once it has its status
             await self._forward.finish_upload()
         state.is_finished = True
         if "response" in self._addons:

@@ -49,11 +49,12 @@ class Server:
     async def drain(self, seconds: float) -> None:
         """Stop accepting, and let what is under way finish until the deadline."""
         self.occupancy.is_draining = True
-        self.proxy.guard.gate.spares.clear()
+        self.proxy.guard.gate.close_unused()
         for server in self._servers:
             server.close()
         await asyncio.sleep(0)
         await self.occupancy.drain(seconds)
+        self.proxy.guard.gate.close_unused()
         self.proxy.guard.audit.finish()
 
     def run_until_stopped(self, start: Step, finish: Step) -> None:

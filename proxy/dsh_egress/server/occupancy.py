@@ -20,6 +20,8 @@ class Occupancy:
         self._idle_since: dict[asyncio.Task[None], float] = {}
         self._most = _connection_limit()
         self.is_draining = False
+        self.streams = 0
+        """Of HTTP/2. Each counts as a connection, since it may need one to its origin."""
 
     def add(self, task: asyncio.Task[None]) -> None:
         """`task` serves one connection, and closes it when cancelled."""
@@ -32,7 +34,7 @@ class Occupancy:
         task.add_done_callback(self._remove)
 
     def require_room(self) -> None:
-        if len(self._tasks) > self._most:
+        if len(self._tasks) + self.streams > self._most:
             why = f"The proxy is at its limit of {self._most} connections; try again soon."
             raise Refused.because(Reason.LIMIT_EXCEEDED, why)
 

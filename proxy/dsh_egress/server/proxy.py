@@ -18,7 +18,7 @@ from dsh_egress.guard.guard import Guard
 from dsh_egress.guard.ledger import Ledger
 from dsh_egress.messages import UserError, explain
 from dsh_egress.model import dsh, limits
-from dsh_egress.net.authority import Authority
+from dsh_egress.net.authority import HTTP2_FIRST, Authority
 from dsh_egress.net.kept_authority import KeptAuthority
 from dsh_egress.net.lookup import NameResolver
 from dsh_egress.net.resolver import Resolver
@@ -45,7 +45,7 @@ class Proxy:
             startup.sources.network.dns, lambda: client_context(startup.roots)
         )
         self.config = LiveConfig(startup, resolver, clock)
-        gate = Gate(self.config, resolver)
+        gate = Gate(self.config, resolver, has_one_client=startup.run_id is not None)
         budget = Budget(self.config, ledger or Ledger(), has_one_client=startup.run_id is not None)
         self.guard = Guard(self.config, gate, budget, startup, metrics or Metrics())
         self.guard.use([check(self.guard) for check in checks])
@@ -59,7 +59,7 @@ class Proxy:
         # Freeing one large block stops glibc from mapping, and faulting in, each chunk of a download afresh.
         bytes(16 * limits.MIB)
         client_context(self.startup.roots)
-        self.authority.context_for(dsh.MODEL_API.host)
+        self.authority.context_for(dsh.MODEL_API.host, HTTP2_FIRST)
 
     @property
     def is_ready(self) -> bool:

@@ -91,8 +91,9 @@ class Account:
         return Served(self, flags, through, env or {}, state or self.state, prefix, script)
 
     def serve_for_many_tests(self, through, env=None):
-        """Without spares: one test's would be dialled again in the middle of another."""
-        self.write("cold/sitecustomize.py", "from dsh_egress.model import limits\nlimits.SPARE_HOSTS = 0")
+        """It keeps no connection: one test's would be dialled again, or used, in the middle of another."""
+        cold = "from dsh_egress.model import limits\nlimits.SPARE_HOSTS = limits.KEPT_PER_ORIGIN = 0"
+        self.write("cold/sitecustomize.py", cold)
         return self.serve(through=through, env={"PYTHONPATH": str(self.home / "cold"), **(env or {})})
 
     def records(self):
