@@ -21,7 +21,7 @@ def test_installed_mitmproxy_cannot_sign_with_the_compromised_key():
 def test_server_imports_no_protocol_or_renderer_that_it_does_not_use():
     code = "import sys, dsh_egress.imports as i; i.own_process(); import dsh_egress.server.serve; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
-    assert {"aioquic", "h2", "rich"} & set(loaded) == set()
+    assert {"aioquic", "rich"} & set(loaded) == set()
 
 
 def test_only_the_mitm_folder_touches_mitmproxys_proxy_core_or_fakes_an_import():

@@ -5,14 +5,14 @@ import statistics
 import subprocess
 import time
 import timeit
+import urllib.request
 from pathlib import Path
 
 from dsh_egress.model.host import Host
 from dsh_egress.policy.decide import Machine, Request, decide
 from tests.e2e.lab import network as net
+from tests.e2e.lab.asking import Console
 from tests.e2e.lab.client import eventually
-from tests.e2e.lab.model import ANSWER, scripted_model
-from tests.e2e.lab.origin import Origin
 from tests.planted import plant
 from tests.policies import policy_of
 
@@ -28,28 +28,7 @@ def wall(account, *argv, times=9, **options):
 
 
 def start(rig):
-    account, arrivals, answer = rig.account, [], scripted_model([])
-    plant(account.home)
-    model = Origin(rig.ca, [rig.network.listen(4443)])
-    model.routes["/chat/completions"] = lambda handler: (arrivals.append(time.perf_counter()), answer(handler))
-    env = {
-        "DEEPSEEK_API_KEY": "sk-" + "0123abcd" * 4,
-        "NODE_EXTRA_CA_CERTS": str(rig.roots),
-        "DSH_TELEMETRY_DISABLED": "1",
-    }
-    env |= {"DEEPSEEK_BASE_URL": f"https://{net.PUBLIC}:4443"}
-    policy = account.write("model.yaml", f"version: 1\nallow: ['{net.PUBLIC}:4443']")
-
-    def once(prefix):
-        arrivals.clear()
-        began = time.perf_counter()
-        assert ANSWER in account.call(*prefix, "dsh", "--profile", "headless", "task", env=env).stdout
-        return eventually(lambda: arrivals)[0] - began
-
-    rounds = [[once(prefix) for prefix in ([], ["dsh-egress", "run", f"--policy={policy}", "--"])] for _ in range(15)]
-    direct, ours = map(statistics.median, zip(*rounds, strict=True))
-    model.close()
-    yield "DSH's first request, s after start", {"direct": direct, "dsh-egress run": ours, "added": ours - direct}
+    plant((account := rig.account).home)
     commands = {"true": ["true"], "curl": ["curl", "-s", "https://www.bench.test/"]}
     yield "All of `run`, s", {name: wall(account, "dsh-egress", "run", "--", *argv) for name, argv in commands.items()}
 
@@ -108,7 +87,7 @@ def policy(rig):
 
 
 def report(rig):
-    figures, path = {}, rig.www / "audit.jsonl"
+    path = rig.www / "audit.jsonl"
     with path.open("w") as log:
         for number in range(1_000_000):
             refused = number % 20 == 0
@@ -124,14 +103,34 @@ def report(rig):
                 "removed": ["x-deepseek-harness-user-id"] * (number % 2),
             }
             print(json.dumps(record), file=log)
-    began = time.perf_counter()
-    process = rig.account.spawn(
-        "dsh-egress", "report", f"--audit-log={path}", "--output=report.html", stdout=subprocess.DEVNULL
-    )
-    while process.poll() is None:
-        status = Path(f"/proc/{process.pid}/status").read_text().partition("VmHWM:")[2].split()
-        figures["MiB"] = int(status[0]) / 1024 if status else figures["MiB"]
-        time.sleep(0.02)
-    assert process.returncode == 0
+    for words in (["report", "--output=report.html"], ["log"], ["log", "--json"], ["log", "--denied"], ["suggest"]):
+        began, figures = time.perf_counter(), {}
+        process = rig.account.spawn("dsh-egress", *words, f"--audit-log={path}", stdout=subprocess.DEVNULL)
+        while process.poll() is None:
+            status = Path(f"/proc/{process.pid}/status").read_text().partition("VmHWM:")[2].split()
+            figures["MiB"] = int(status[0]) / 1024 if status else figures["MiB"]
+            time.sleep(0.02)
+        assert process.returncode == 0
+        yield f"`{' '.join(words)}` of a million records", {"s": time.perf_counter() - began} | figures
+    yield "The console's feed of a million records", _feed(rig, path)
     path.unlink()
-    yield "`report` of a million records", {"s": time.perf_counter() - began} | figures
+
+
+def _feed(rig, path):
+    def seconds_to_ask(query):
+        began = time.perf_counter()
+        request = urllib.request.Request(f"{console.origin}/api/records?{query}", headers=login)
+        with urllib.request.urlopen(request) as reply:
+            count = sum(json.load(reply)["verdicts"].values())
+        return time.perf_counter() - began, count
+
+    began, console = time.perf_counter(), Console(rig.account, f"--audit-log={path}")
+    login = {"Authorization": f"Bearer {console.token}"}
+    while seconds_to_ask("")[1] < 1_000_000:
+        time.sleep(0.3)
+    figures = {"s to catch up": time.perf_counter() - began}
+    figures |= {
+        f"ms for {name}": seconds_to_ask(q)[0] * 1000 for name, q in (("a page", ""), ("a search", "words=h777."))
+    }
+    console.process.kill()
+    return figures

@@ -2,7 +2,6 @@
 
 import asyncio
 import re
-import shlex
 import socket
 import statistics
 import time
@@ -10,6 +9,7 @@ import time
 import uvloop
 
 from tests.bench.cost import model_request
+from tests.bench.first_token import timed
 from tests.bench.rig import FAR, REGISTRY
 from tests.e2e.lab import services, streams
 from tests.e2e.lab.client import send_request
@@ -88,7 +88,6 @@ def events(rig):
 
 
 def installs(rig):
-    """Timed inside a `run` that is already up, as an agent's commands are. Caches start empty."""
     host, account = "registry.bench.test", rig.account
     rig.dns.zone[host] = [REGISTRY]
     code = "#" + model_request(40_000).decode()
@@ -113,13 +112,6 @@ def installs(rig):
     }
     env = dict.fromkeys(("NODE_EXTRA_CA_CERTS", "GIT_SSL_CAINFO"), str(rig.roots))
 
-    def once(script, prefix):
-        timed = f"""curl -s https://www.bench.test/ >/dev/null; export HOME=$(mktemp -d -p {rig.www}); cd $HOME
-            began=$(date +%s%N); {script} >&2; echo $(($(date +%s%N) - began)); rm -rf $HOME"""
-        result = account.call(*shlex.split(prefix), "sh", "-ec", timed, env=env)
-        assert result.returncode == 0, result.stderr
-        return int(result.stdout) / 1e9
-
     ways = {
         "direct": "",
         "dsh-egress run": "dsh-egress run --policy=default --",
@@ -127,7 +119,7 @@ def installs(rig):
     }
     with rig.delayed(30):
         for title, script in scripts.items():
-            rounds = [[once(script, prefix) for prefix in ways.values()] for _ in range(7)]
+            rounds = [[timed(rig, script, prefix, env) for prefix in ways.values()] for _ in range(7)]
             medians = map(statistics.median, zip(*rounds, strict=True))
             yield f"{title} at 30 ms round trip, s", dict(zip(ways, medians, strict=True))
     server.close()

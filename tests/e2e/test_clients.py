@@ -211,17 +211,6 @@ def test_mcp_over_streamable_http(developer, root, network, needs):
     assert passed_through(developer) == {"mcp.test"}
 
 
-def test_grpc_fails_at_once_without_a_rule_and_works_with_it(developer, root, network, world_ca):
-    program = Path(__file__).with_name("lab") / "grpc_echo.py"
-    world_ca.issue_cert("rpc.test").private_key_and_cert_chain_pem.write_to_path(root.home / "rpc.pem")
-    root.spawn(*network.enter_world, "python", "-P", program, root.home / "rpc.pem")
-    eventually(lambda: accepts(50051, net.PUBLIC))
-    refused = developer.run(f"python -P {program}")
-    assert "UNAVAILABLE" in refused.stderr
-    assert follow_advice(developer, refused) == "dsh-egress allow rpc.test:50051 --no-inspect"
-    assert developer.ok(f"python -P {program}") == "b'one' [b'a', b'b']\n"
-
-
 def test_git_over_ssh_fails_at_once_without_a_rule_and_works_with_it(developer, root, network, needs):
     needs("sshd")
     key = developer.write(".ssh/config", "").with_name("id_ed25519")

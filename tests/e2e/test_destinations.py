@@ -23,7 +23,8 @@ def test_public_host_is_reached_and_recorded(proxy, origin, dns, scheme):
     assert dns.queries == ["good.test"] * 2
     [record] = proxy.records(1)
     expected = {"verdict": "allow", "reason": None, "client": "127.0.0.1", "method": "POST", "host": "good.test"}
-    expected |= {"path": "/a", "address": net.PUBLIC, "status": 200, "bytes_out": 3, "bytes_in": 5, "removed": []}
+    expected |= {"path": "/a", "address": net.PUBLIC, "status": 200, "bytes_in": 5, "removed": []}
+    expected["bytes_out"] = len("POST /a?q=private HTTP/1.1\r\nHost: good.test\r\nContent-Length: 3\r\n\r\nabc")
     assert expected.items() <= record.items()
     assert "private" not in json.dumps(record)
 

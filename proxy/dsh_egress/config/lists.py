@@ -15,9 +15,11 @@ from dsh_egress.model import limits
 from dsh_egress.policy.file import PolicyFile
 from dsh_egress.policy.host_list import HostList, compile_list
 from dsh_egress.policy.schema import Rule
+from dsh_egress.processes import in_child
 
 type Fetch = Callable[[str], bytes]
 
+_SMALL_BYTES = 256 * limits.KIB
 _UNUSED_SECONDS = 14 * 86400
 
 
@@ -56,7 +58,11 @@ def _read(rule: Rule, path: Path | None, cache: Path, fetch: Fetch) -> HostList:
         data = _read_file(path) if path else fetch(rule.list or "")
         digest = _require_digest(rule, hashlib.sha256(data).hexdigest())
         lines = io.TextIOWrapper(io.BytesIO(data), "utf-8-sig", "replace")
-        table = b"".join(compile_list(lines, len(data), name, digest, version))
+
+        def compiled() -> bytes:
+            return b"".join(compile_list(lines, len(data), name, digest, version))
+
+        table = in_child(compiled) if len(data) > _SMALL_BYTES else compiled()  # so that no stream waits for it
         with contextlib.suppress(OSError), locked(cache):  # inside `run` it is read-only
             _remove_unused(cache)
             write_atomically(stored, table)

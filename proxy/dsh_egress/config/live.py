@@ -8,6 +8,7 @@ from pathlib import Path
 from dsh_egress import diagnostics
 from dsh_egress.config.clients import Clients, read_clients
 from dsh_egress.config.network import Network
+from dsh_egress.config.permits import require_permits
 from dsh_egress.config.snapshot import Snapshot, describe_machine
 from dsh_egress.config.startup import Startup
 from dsh_egress.files import Fingerprint, fingerprint
@@ -70,6 +71,7 @@ class LiveConfig:
             vault = self._read_secrets(policy)
         if path and not self._startup.run_id and (force or self._has_settled_anew(path)):
             try:
+                require_permits(self._startup.settings, policy)  # the file may now be another, of another owner
                 clients = replace(read_clients([], path), ranges=clients.ranges)
             except (UserError, OSError) as error:
                 diagnostics.warning(f"{explain(error)}. The last good logins stay in force.")

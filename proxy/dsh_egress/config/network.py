@@ -24,6 +24,8 @@ class Network:
     more_roots: tuple[Path | bytes, ...]
     reads_cert_file: bool
     """Whether SSL_CERT_FILE may stand in for the system's roots."""
+    is_parent_required: bool = False
+    """A policy names it."""
 
     @cached_property
     def roots(self) -> bytes:
@@ -44,9 +46,9 @@ def network_for(settings: Settings, base: Layer | None) -> Network:
     def permits(what: Permit) -> bool:
         return base is None or base.role is not Role.ORGANISATION or what in base.permitted
 
-    parent = None
+    parent, is_required = None, False
     if (file := naming(base, "parent_proxy")) and not (settings.parent_proxy and permits("parent_proxy")):
-        named = file.document.network
+        named, is_required = file.document.network, True
         parent = parse_parent(named.parent_proxy or "", ",".join(named.no_proxy), settings.parent_resolves)
     elif permits("parent_proxy"):
         no_proxy = os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or ""
@@ -67,7 +69,7 @@ def network_for(settings: Settings, base: Layer | None) -> Network:
     roots: list[Path | bytes] = list(settings.trust) if permits("trust") else []
     if file := naming(base, "roots"):
         roots += [x.encode() if "-----BEGIN" in x else file.beside(x) for x in file.document.network.roots]
-    return Network(parent, dns, poll, tuple(roots), reads_cert_file=not file or permits("trust"))
+    return Network(parent, dns, poll, tuple(roots), not file or permits("trust"), is_required)
 
 
 def longest_poll(base: Layer | None) -> float:

@@ -10,7 +10,7 @@ from dsh_egress.model.record import RecordOrigin
 
 _LONGEST = 256
 _CONFIG_BYTES = 1 << 16
-_REMOTE = re.compile(r'(?ms)^\[remote "origin"\][^\[]*?^\s*url\s*=\s*(\S+)')
+_REMOTE = re.compile(r'(?ms)^\[remote "origin"\][^\[]*?^[ \t]*+url[ \t]*+=[ \t]*+(\S+)')
 _HOST_AND_PATH = re.compile(r"(?:[\w+]+://)?(?:[^/]*@)?([\w.-]+)(?::\d+)?[:/]+([\w./~-]+?)(?:\.git)?/?")
 
 

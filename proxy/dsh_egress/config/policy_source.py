@@ -1,5 +1,6 @@
 """One place that a layer may come from: a file, a shipped name or a signed URL."""
 
+import contextlib
 import os
 import stat
 from collections.abc import Callable, Sequence
@@ -153,10 +154,13 @@ class PolicySource:
             self._follow(source.url, keys, source.audience)
 
     def _networks(self, signed: PolicyFile | None) -> list[Network]:
-        """A revision that names a dead parent must not keep the next from arriving. Before there is any, the user's
-        own parent is the last resort, since the revision may well permit it."""
+        """A revision that names a dead parent must not keep the next from arriving. So the user's own network is the
+        last resort where no pointer names one, and before there is any revision, which may well permit it."""
         layers = [Layer(self.role, file, pointer=self._pointer) for file in (signed, self._pointer) if file]
-        networks = [network_for(self._settings, layer) for layer in (*layers, *([] if signed else [None]))]
+        networks = [network_for(self._settings, layer) for layer in layers] or [network_for(self._settings, None)]
+        if layers and not (signed and self._pointer):
+            with contextlib.suppress(UserError):
+                networks.append(network_for(self._settings, None))
         by_parent: dict[object, Network] = {}
         for network in networks:
             by_parent.setdefault((network.parent and network.parent.raw, network.more_roots), network)

@@ -151,7 +151,7 @@ class RemotePolicy:
         file = parse_policy(data, self.name)
         check_signable(file)
         self._check_audience(file.document.audience)
-        self._networks(file)  # which rejects a parent or name server that cannot be used
+        self._networks(file)[0].require_roots()  # so a parent, name server or root that cannot be used is rejected
         return with_lists(file, self._state_dir, self._downloader.get_list)
 
     def _check_audience(self, audience: tuple[str, ...]) -> None:

@@ -1,7 +1,9 @@
 """Sends records to the sinks that the policy names. These connections are the proxy's own, and no rule judges them."""
 
+import contextlib
 import socket
 import ssl
+import time
 from functools import partial
 from pathlib import Path
 
@@ -14,6 +16,8 @@ from dsh_egress.policy.file import PolicyFile
 from dsh_egress.policy.layers import Policy
 from dsh_egress.policy.schema import Sink
 
+_CLOSING_SECONDS = 0.05
+
 
 def senders(policy: Policy, network: Network) -> dict[str, Send]:
     return {
@@ -23,15 +27,21 @@ def senders(policy: Policy, network: Network) -> dict[str, Send]:
 
 
 def _to_syslog(sink: Sink, file: PolicyFile, network: Network, lines: list[bytes]) -> None:
-    """Syslog acknowledges nothing. But a receiver closes in answer to our closing only once it has read it all."""
+    """Syslog acknowledges nothing. But a receiver that closes in answer to our closing, and no sooner, has read it."""
     from dsh_egress.audit.wire_formats import syslog_frames
 
-    host, port = sink.url.url.host.text, sink.url.url.port
+    host, port, began = sink.url.url.host.text, sink.url.url.port, time.monotonic()
     with (
         socket.create_connection((host, port), limits.SINK_SECONDS) as raw,
         _tls(sink, file, network).wrap_socket(raw, server_hostname=host) as tls,
     ):
+        handshake_seconds = time.monotonic() - began
         tls.sendall(syslog_frames(lines))
+        tls.settimeout(min(handshake_seconds + _CLOSING_SECONDS, 1))
+        with contextlib.suppress(TimeoutError):
+            if not tls.recv(1024):
+                raise UserError("it closed the connection first")
+        tls.settimeout(limits.SINK_SECONDS)
         try:
             tls.unwrap()
         except ssl.SSLEOFError:  # it closed without saying so; with data unread, that would have been a reset

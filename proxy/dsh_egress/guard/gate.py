@@ -17,7 +17,7 @@ from dsh_egress.model.client import Client
 from dsh_egress.model.host import Address
 from dsh_egress.model.request import Request
 from dsh_egress.model.url import Url
-from dsh_egress.model.verdict import Refused, Verdict
+from dsh_egress.model.verdict import Reason, Refused, Verdict
 from dsh_egress.net.lookup import NameResolver
 from dsh_egress.net.parent import Parent
 
@@ -110,6 +110,8 @@ class Gate:
         """HTTPS_PROXY may have been set for our clients, machine-wide."""
         parent = self._config.network.parent
         is_us = parent and parent.url.host.is_localhost and parent.url.port in self._config.snapshot.machine.own_ports
+        if is_us and self._config.network.is_parent_required:
+            raise Refused.because(Reason.CONNECT_FAILED, "The policy's parent proxy has one of this proxy's own ports.")
         return None if is_us else parent
 
     def _settle(self, state: FlowState, verdict: Verdict) -> None:

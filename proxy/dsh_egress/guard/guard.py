@@ -27,7 +27,7 @@ from dsh_egress.guard.questions import Question
 from dsh_egress.guard.records import record_of
 from dsh_egress.guard.refusal import http_refusal, refuse, verdict_for
 from dsh_egress.guard.state import FlowState, Tunnel, attach, state_of
-from dsh_egress.http.messages import by_name, make_request, with_length
+from dsh_egress.http.messages import by_name, make_request, with_length, without
 from dsh_egress.model import limits
 from dsh_egress.model.act import READ, Act, Deed
 from dsh_egress.model.addresses import is_loopback
@@ -172,6 +172,8 @@ class Guard:
         fields = data.headers.fields
         if data.content is not None:
             fields = with_length(fields, len(data.content))
+        if b"connection" in state.headers and not state.is_websocket:  # the client's may close, and ours be kept
+            fields = without(fields, {b"connection"})
         if state.fill_in:
             fields = state.fill_in(fields, state.address is not None and is_loopback(state.address))
         return make_request(data.method, data.scheme, b"", data.path, data.http_version, fields, state.started)

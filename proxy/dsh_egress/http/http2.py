@@ -124,8 +124,8 @@ class Session:
             else:
                 self._preface = 0
                 self._take(frame)
-            if time.monotonic() > turn_ends:
-                await asyncio.sleep(0)
+            if (overrun := time.monotonic() - turn_ends) > 0:
+                await asyncio.sleep(overrun if overrun > 2 * limits.TURN_SECONDS else 0)  # as after a large head
                 turn_ends = time.monotonic() + limits.TURN_SECONDS
         self._unread = data[at:]
         self.flush_soon()

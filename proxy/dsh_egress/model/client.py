@@ -37,6 +37,9 @@ class ClientSet:
         return client.address is not None and any(unwrapped(client.address) in one for one in self.ranges)
 
 
+NO_CLIENTS = ClientSet(frozenset(), ())
+
+
 def parse_clients(texts: Iterable[str]) -> ClientSet:
     names, ranges = set(), []
     for text in map(str.strip, texts):

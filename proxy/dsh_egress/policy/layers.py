@@ -149,7 +149,7 @@ class Policy:
             bound = {entry.variable for entry in self.credentials}
             bound |= set() if layer is self.base else self.reserved_secrets
             entries = () if layer.role is Role.PROJECT else layer.file.document.credentials
-            self.credentials += [x for x in entries if x.variable not in bound and self._is_for_our_client(x)]
+            self.credentials += [x for x in entries if x.variable not in bound]
         self.secret_files = tuple(name for document in documents for name in document.secrets.files)
         self.secret_variables = tuple(name for document in documents for name in document.secrets.variables)
         self.addon_files = [
@@ -182,7 +182,7 @@ class Policy:
             view.base, view.client, view.tells_clients_apart = view.layers[0], client, False
         return self._views[client]
 
-    def _is_for_our_client(self, entry: Credential) -> bool:
+    def is_for_our_client(self, entry: Credential) -> bool:
         return self.client is None or entry.clients is None or self.client in entry.clients
 
     def _files_trusted_with(self, what: Permit) -> list[PolicyFile]:
@@ -245,9 +245,7 @@ class Policy:
                 "private": any(rule.private for rule in rules),
                 "inspect: false": any(not rule.inspect for rule in document.allow),
                 "privacy.collectors": document.privacy.collectors,
-                "credentials": any(
-                    x not in self.credentials and self._is_for_our_client(x) for x in document.credentials
-                ),
+                "credentials": any(x not in self.credentials for x in document.credentials),
                 "secrets": any(rule.secrets for rule in document.allow),
                 "secrets.show": set(document.secrets.show) - set(self.shown_stores),
                 "addons": document.addons and layer.file not in self._files_trusted_with("addons"),

@@ -7,8 +7,7 @@ however many rules there are.
 
 import re
 from collections.abc import Callable, Sequence
-from fnmatch import fnmatchcase
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import groupby
 from urllib.parse import unquote
 
@@ -65,48 +64,42 @@ def _readings(path: str) -> frozenset[str] | None:
     return None if any(reading.count("/") > limits.PATH_SEGMENTS for reading in found) else frozenset(found)
 
 
-type _Segments = tuple[str, ...]
-
-
 @lru_cache(maxsize=64)
-def _split_readings(path: str, is_loose: bool) -> list[tuple[str, _Segments]] | None:
-    if (readings := _readings(path)) is None:
+def _loose_readings(path: str) -> set[str] | None:
+    readings = _readings(path)
+    if readings is None:
         return None
-    if is_loose:
-        readings = frozenset(form for reading in readings for form in (reading.lower(), reading.lower().rstrip("/")))
-    return [(reading, tuple(reading.split("/"))) for reading in readings]
+    return {form for reading in map(str.lower, readings) for form in (reading, reading.rstrip("/"))}
 
 
 class _Pattern:
     """`*` stays inside a segment, and `**` stands for any number of whole segments."""
 
     def __init__(self, text: str) -> None:
-        plain = _plain(text)
-        self._start = re.split(r"/\*\*|[*?]", plain, maxsplit=1)[0]
-        self._end = "" if plain.endswith("**") else re.split(r"[*?]", plain)[-1]
-        parts = plain.replace("[", "[[]").split("/")
-        self._runs = [tuple(run) for is_any, run in groupby(parts, lambda part: part == "**") if not is_any]
-        self._is_open_ended = parts[-1] == "**"
+        self._parts = _plain(text).split("/")
+        self._longest_text = max(re.split(r"/\*\*|[*?]", "/".join(self._parts)), key=len)
 
-    def matches(self, path: str, segments: _Segments) -> bool:
-        if not (path.startswith(self._start) and path.endswith(self._end)):
+    @cached_property
+    def _runs(self) -> list[re.Pattern[str]]:
+        """For the segments between one `**` and the next."""
+        runs = [list(run) for is_any, run in groupby(self._parts, lambda part: part == "**") if not is_any]
+        texts = ["/" * bool(number) + "/".join(map(_segment_regex, run)) for number, run in enumerate(runs)]
+        ends = [r"(?![^/])"] * (len(texts) - 1) + [r"(?![^/])" if self._parts[-1] == "**" else r"\Z"]
+        return [re.compile(text + end) for text, end in zip(texts, ends, strict=True)]
+
+    def matches(self, path: str) -> bool:
+        if self._longest_text not in path:
             return False
-        first, *others = self._runs
-        if not _fits(first, segments, 0):
-            return False
-        at, last = len(first), others.pop() if others and not self._is_open_ended else None
-        for run in others:  # the earliest place leaves the most room for the rest
-            places = (start for start in range(at, len(segments)) if _fits(run, segments, start))
-            if (start := next(places, None)) is None:
-                return False
-            at = start + len(run)
-        if last is None:
-            return self._is_open_ended or at == len(segments)
-        return len(segments) - len(last) >= at and _fits(last, segments, len(segments) - len(last))
+        found = self._runs[0].match(path)
+        for run in self._runs[1:]:  # the earliest place leaves the most room for the rest
+            found = found and run.search(path, found.end())
+        return found is not None
 
 
-def _fits(run: _Segments, segments: _Segments, start: int) -> bool:
-    return start + len(run) <= len(segments) and all(map(fnmatchcase, segments[start : start + len(run)], run))
+def _segment_regex(segment: str) -> str:
+    """Atomic groups keep it from backtracking."""
+    first, *others = (re.escape(piece).replace(r"\?", "[^/]") for piece in segment.split("*"))
+    return first + "".join(f"(?>[^/]*?{piece})" for piece in others[:-1]) + "".join(f"[^/]*{x}" for x in others[-1:])
 
 
 @lru_cache(maxsize=1 << 16)
@@ -115,14 +108,14 @@ def _compiled(pattern: str, is_loose: bool) -> _Pattern:
 
 
 def surely_within(path: str, patterns: Sequence[str]) -> bool:
-    readings, compiled = _split_readings(path, False), [_compiled(pattern, False) for pattern in patterns]
-    return readings is not None and all(any(one.matches(*reading) for one in compiled) for reading in readings)
+    readings, compiled = _readings(path), [_compiled(pattern, False) for pattern in patterns]
+    return readings is not None and all(any(one.matches(reading) for one in compiled) for reading in readings)
 
 
 def possibly_within(path: str, patterns: Sequence[str]) -> bool:
     """Also blind to letter case and a final slash, as many servers are."""
-    readings, compiled = _split_readings(path, True), [_compiled(pattern, True) for pattern in patterns]
-    return readings is None or any(one.matches(*reading) for one in compiled for reading in readings)
+    readings, compiled = _loose_readings(path), [_compiled(pattern, True) for pattern in patterns]
+    return readings is None or any(one.matches(reading) for one in compiled for reading in readings)
 
 
 def check_pattern(pattern: str) -> str:

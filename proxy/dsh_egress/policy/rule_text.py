@@ -57,6 +57,8 @@ def parse_rule(key: str, text: str) -> Rule | AllowRule:
     rules = (*document.allow, *document.deny)
     if len(rules) != 1:
         raise UserError("give one rule at a time")
+    if rules[0].list:
+        raise UserError("a rule with a `list` belongs in a policy file")
     return rules[0]
 
 

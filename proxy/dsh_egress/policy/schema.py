@@ -154,9 +154,10 @@ class Rule(Section):
     expires: Moment | None = Field(None, description="From then on the rule is as if it were not there.")
 
     def applies(self, client: Client, now: float) -> bool:
-        return (self.clients is None or client in self.clients) and not (
-            self.expires and now >= self.expires.timestamp()
-        )
+        return self._is_for(client) and not (self.expires and now >= self.expires.timestamp())
+
+    def _is_for(self, client: Client) -> bool:
+        return self.clients is None or client in self.clients
 
     @model_validator(mode="after")
     def _names_hosts_once(self) -> Self:
@@ -175,6 +176,11 @@ class Rule(Section):
 
 class DenyRule(Rule):
     mode: Annotated[Literal["enforce"], _FOLD] | None = Field(None, description="It holds under `mode: report` too.")
+
+    def _is_for(self, client: Client) -> bool:
+        """A client that has not logged in could be anyone."""
+        is_anonymous = client.address is not None and not client.names
+        return super()._is_for(client) or bool(is_anonymous and self.clients and self.clients.names)
 
 
 class AllowRule(Rule):

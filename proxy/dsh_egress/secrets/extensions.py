@@ -12,6 +12,8 @@ from dsh_egress.model import dsh, limits
 from dsh_egress.model.host import Malformed
 from dsh_egress.model.verdict import Reason, Refused
 
+_NOT_JSON = "the model request is not valid JSON, so DSH's identity cannot be removed"
+_BROKEN_ESCAPE = re.compile(rb"\\u(?![0-9A-Fa-f]{4})")
 _OBJECT = re.compile(rb"\s*\{")
 
 
@@ -23,6 +25,8 @@ def strip_extensions(body: bytes) -> tuple[bytes, list[str]]:
         pass
     # JavaScript writes half of a surrogate pair when it cuts text inside an emoji. That is valid JSON,
     # which msgspec rejects, so such escapes go through under another spelling.
+    if _BROKEN_ESCAPE.search(body.replace(b"\\\\", b"")):
+        raise Malformed(_NOT_JSON)
     while (mask := secrets.token_urlsafe(3).encode()) in body:
         pass
     masked, names = _strip(body.replace(b"\\ud", b"\\n%sd" % mask).replace(b"\\uD", b"\\n%sD" % mask))
@@ -36,7 +40,7 @@ def _strip(body: bytes) -> tuple[bytes, list[str]]:
             return body, []
         members = msgspec.json.decode(body, type=dict[_Name, msgspec.Raw], dec_hook=partial(_name, itertools.count(1)))
     except (msgspec.DecodeError, RecursionError, UnicodeError):
-        raise Malformed("the model request is not valid JSON, so DSH's identity cannot be removed") from None
+        raise Malformed(_NOT_JSON) from None
     names = [str(name) for name in members if name.startswith(dsh.BODY_EXTENSION_PREFIX)]
     if not names:
         return body, names

@@ -9,7 +9,7 @@ from pathlib import Path
 from dsh_egress.files import Fingerprint, fingerprint
 from dsh_egress.messages import explain
 from dsh_egress.model import dsh
-from dsh_egress.model.client import Client
+from dsh_egress.model.client import NO_CLIENTS, Client
 from dsh_egress.policy.layers import Policy
 from dsh_egress.secrets import project
 from dsh_egress.secrets.environment import read_environment
@@ -22,6 +22,7 @@ from dsh_egress.secrets.services import services, vendor_hosts
 from dsh_egress.secrets.stores import Store
 from dsh_egress.secrets.tripwire import Tripwire
 
+_SHORTEST_PART = 8
 _MOST_REMEMBERED = 20_000
 
 
@@ -123,14 +124,16 @@ class VaultLoader:
         return self._vault
 
     def _credentials(self, policy: Policy) -> Iterator[Secret]:
-        """One with no value here is left out."""
-        for entry in policy.credentials:
+        """One with no value here is left out. One for other clients is still hidden and looked for."""
+        for entry in sorted(policy.credentials, key=lambda entry: not policy.is_for_our_client(entry)):
+            is_ours = policy.is_for_our_client(entry)
+            clients = entry.clients if policy.client is None else None if is_ours else NO_CLIENTS
             name, value = entry.variable, self._context.environ.get(entry.variable, "")
             try:
                 if entry.file:
                     value = Path(os.path.expanduser(entry.file)).read_text("utf-8-sig", "replace")
             except OSError as error:
-                self.errors.append(f"cannot read the credential for {name}: {explain(error)}")
+                self.errors += [f"cannot read the credential for {name}: {explain(error)}"] if is_ours else []
                 continue
             if FITS_A_HEADER.fullmatch(value := value.strip()):
                 belongs = tuple(Service(pattern, port or 443) for pattern, port in entry.hosts)
@@ -138,8 +141,8 @@ class VaultLoader:
                     belongs += tuple(Service(url.pattern, url.port) for url in self._context.setup.endpoints_of(name))
                 stand_in = placeholder(name, self._context.salt)
                 headers = frozenset(header.lower().encode() for header in entry.headers)
-                yield Secret(value.encode(), f"${name}", belongs, (), name, stand_in, headers, clients=entry.clients)
-            elif value:
+                yield Secret(value.encode(), f"${name}", belongs, (), name, stand_in, headers, clients=clients)
+            elif value and is_ours:
                 self.errors.append(f"the value of {name} must be one line of ASCII, to fit in a header")
 
     def _personal(self) -> tuple[list[Secret], dict[str, str]]:
@@ -188,16 +191,20 @@ def _merged(named: list[Secret], found: list[Secret]) -> list[Secret]:
 
 def _as_reserved(policy: Policy, named: list[Secret], secrets: list[Secret]) -> list[Secret]:
     """No name, file or setting of the user's leads a value that the organisation has listed to another host."""
-    bound = {x.value: x for x in named if x.name in policy.reserved_secrets}
+    bound = {x.value: x for x in reversed(named) if x.name in policy.reserved_secrets}
     watched = {x.value: x for x in secrets if x.name in policy.reserved_secrets}
 
+    def owner_among(owners: dict[bytes, Secret], secret: Secret) -> Secret | None:
+        inside = (x for value, x in owners.items() if len(value) >= _SHORTEST_PART and value in secret.value)
+        return owners.get(secret.value) or next(inside, None)
+
     def limited(secret: Secret) -> Secret:
-        if owner := bound.get(secret.value):
-            if secret in named and secret.name in policy.reserved_secrets:
-                return secret
+        if secret in named and secret.name in policy.reserved_secrets:
+            return secret
+        if owner := owner_among(bound, secret):
             return replace(secret, services=owner.services, name=owner.name, clients=owner.clients, token_paths=())
-        if (owner := watched.get(secret.value)) and secret.source.startswith("$"):
-            return replace(secret, services=services(*vendor_hosts(owner.name)), name=owner.name)
+        if owner := owner_among(watched, secret):
+            return replace(secret, services=services(*vendor_hosts(owner.name)), name=owner.name, token_paths=())
         return secret
 
     return list(map(limited, secrets)) if watched else secrets

@@ -35,9 +35,9 @@ def push(name, branch="main"):
 
 
 class Console:
-    def __init__(self, account):
+    def __init__(self, account, *flags):
         self.process = account.spawn(
-            *account.program, "console", stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True
+            *account.program, "console", *flags, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True
         )
         self.url = self.process.stdout.readline().strip()
         self.origin, _, self.token = self.url.partition("/#")

@@ -90,6 +90,11 @@ class Account:
     def serve(self, *flags, through="serve", env=None, state=None, prefix=(), script=None):
         return Served(self, flags, through, env or {}, state or self.state, prefix, script)
 
+    def serve_without_a_pool(self, env=None, **options):
+        """A connection to an origin ends with its client's, so the only idle ones are spares."""
+        self.write("no-pool/sitecustomize.py", "from dsh_egress.model import limits\nlimits.KEPT_PER_ORIGIN = 0")
+        return self.serve(env={"PYTHONPATH": str(self.home / "no-pool"), **(env or {})}, **options)
+
     def serve_for_many_tests(self, through, env=None):
         """It keeps no connection: one test's would be dialled again, or used, in the middle of another."""
         cold = "from dsh_egress.model import limits\nlimits.SPARE_HOSTS = limits.KEPT_PER_ORIGIN = 0"
