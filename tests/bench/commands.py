@@ -103,7 +103,13 @@ def report(rig):
                 "removed": ["x-deepseek-harness-user-id"] * (number % 2),
             }
             print(json.dumps(record), file=log)
-    for words in (["report", "--output=report.html"], ["log"], ["log", "--json"], ["log", "--denied"], ["suggest"]):
+    for words in (
+        ["report", "--output=report.html"],
+        ["log"],
+        ["log", "--json"],
+        ["log", "--denied"],
+        ["policy", "suggest"],
+    ):
         began, figures = time.perf_counter(), {}
         process = rig.account.spawn("dsh-egress", *words, f"--audit-log={path}", stdout=subprocess.DEVNULL)
         while process.poll() is None:

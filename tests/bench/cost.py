@@ -11,6 +11,7 @@ from pathlib import Path
 from dsh_egress.secrets.extensions import strip_extensions
 from dsh_egress.secrets.secret import Secret
 from dsh_egress.secrets.tripwire import Tripwire
+from tests.bench.rig import REGISTRY
 from tests.planted import value
 
 MIB = 1 << 20
@@ -57,6 +58,8 @@ def download(rig):
     size = one_gib(rig).stat().st_size
     figures = cpu_per(rig, INSPECTING, lambda peer: curl(rig, peer, "https://www.bench.test/big", size), 1)
     yield "Inspected download, CPU s per GiB", figures
+    figures = cpu_per(rig, INSPECTING[:1], lambda p: curl(rig, p, "https://www.bench.test/big", size, "--http2"), 1)
+    yield "The same to a client that speaks HTTP/2", figures
 
 
 def upload(rig):
@@ -69,6 +72,11 @@ def upload(rig):
 
 def request(rig):
     yield "Request on an open connection, CPU ms", cpu_per(rig, INSPECTING, lambda p: hey(rig, p, 4000), 4)
+    rig.dns.zone["registry.bench.test"] = [REGISTRY]
+    figures = cpu_per(
+        rig, INSPECTING[:1], lambda p: hey(rig, p, 4000, "-h2", url="https://registry.bench.test/small"), 4
+    )
+    yield "The same in HTTP/2 on both sides", figures
     body = rig.account.write("body", model_request(100_000))
     flags = ["-m", "POST", "-D", body, "-T", "application/json", "-H", "x-deepseek-harness-compact: 1"]
     figures = cpu_per(rig, INSPECTING, lambda p: hey(rig, p, 1000, *flags, url="https://api.bench.test/sink"), 1)

@@ -1,6 +1,5 @@
 """Who may use the proxy, and who each client is to the policy and in the audit log."""
 
-import asyncio
 import base64
 import contextlib
 import grp
@@ -10,10 +9,8 @@ import os
 import pwd
 import re
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
-from weakref import WeakValueDictionary
 
 from dsh_egress.messages import UserError
 from dsh_egress.model.addresses import LOCALHOST, Network, is_loopback, unwrapped
@@ -27,8 +24,6 @@ NEEDS_LOGIN = Verdict(False, Reason.DENIED_BY_RULE, "This proxy needs a valid lo
 _NOT_ALLOWED = Verdict(False, Reason.DENIED_BY_RULE, "This client's address is not allowed.", "--allow-client")
 _BCRYPT = re.compile(r"(\$2[aby]\$(?:0[4-9]|1[0-6])\$[./A-Za-z0-9]{53})(?::([^:]*))?")
 _OTHER_HASH = re.compile(r"\$(?:2[aby]|apr1|argon2i?d?|[156y])\$.{20,}|\{SHA\}.{28}")
-_LONGEST_PASSWORD = 72  # bcrypt reads no more
-_HASHING = ThreadPoolExecutor(1, "password")
 
 
 @dataclass(frozen=True)
@@ -38,11 +33,6 @@ class Login:
     """Of its line, which for a plain password is what the client sends."""
     hashed: bytes = field(default=b"", repr=False)
     groups: frozenset[str] = frozenset()
-
-
-_verified: dict[Login, bytes] = {}
-"""The digest of what each hashed login was last seen to accept."""
-_turns: WeakValueDictionary[Address | None, asyncio.Lock] = WeakValueDictionary()
 
 
 @dataclass(frozen=True)
@@ -78,18 +68,11 @@ class Clients:
 
 
 async def _accepts(login: Login, given: bytes, address: Address | None) -> bool:
-    """A hash takes a tenth of a second, so it is made in a thread, and addresses take turns."""
-    digest, password = hashlib.sha256(given).digest(), given.partition(b":")[2]
     if not login.hashed:
-        return hmac.compare_digest(digest, login.digest)
-    if login not in _verified and len(password) <= _LONGEST_PASSWORD:
-        import bcrypt
+        return hmac.compare_digest(hashlib.sha256(given).digest(), login.digest)
+    from dsh_egress.config import passwords  # it needs asyncio, which `run` must not wait for
 
-        async with _turns.setdefault(address, asyncio.Lock()):
-            loop = asyncio.get_running_loop()
-            if login not in _verified and await loop.run_in_executor(_HASHING, bcrypt.checkpw, password, login.hashed):
-                _verified[login] = digest
-    return hmac.compare_digest(digest, _verified.get(login, b""))
+    return await passwords.matches(given.partition(b":")[2], login.hashed, address)
 
 
 def read_clients(ranges: list[str], path: Path | None) -> Clients:

@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from platformdirs import user_config_path, user_state_path
-from pydantic import BeforeValidator, Field, ValidationError
-from pydantic_settings import BaseSettings, SettingsConfigDict
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from dsh_egress.messages import UserError
 from dsh_egress.model import limits
@@ -52,8 +51,8 @@ def _setting(default: Any, metavar: str, description: str, **bounds: Any) -> Any
     return Field(default, title=metavar, description=description, **bounds)
 
 
-class Settings(BaseSettings):
-    model_config = SettingsConfigDict(env_prefix=_PREFIX, env_ignore_empty=True, enable_decoding=False, frozen=True)
+class Settings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, validate_default=True)
 
     policy: Annotated[list[str], _MANY] = _setting(
         [], "P", "a policy file, a shipped name (open, strict) or an https URL; later ones only tighten"
@@ -149,8 +148,10 @@ def _reject_unknown_variables() -> None:
 
 def load_settings(flags: Mapping[str, Any]) -> Settings:
     _reject_unknown_variables()
+    variables = {name.upper(): value for name, value in os.environ.items()}
+    inherited = {name: value for name in Settings.model_fields if (value := variables.get(_PREFIX + name.upper()))}
     try:
-        return Settings(**flags)
+        return Settings.model_validate(inherited | dict(flags))
     except ValidationError as error:
         names = [(str(problem["loc"][0]), problem["msg"]) for problem in error.errors()]
         lines = [

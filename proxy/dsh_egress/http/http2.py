@@ -9,6 +9,7 @@ import contextlib
 import struct
 import time
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import Any
 
 import hpack
@@ -19,6 +20,7 @@ from h2.errors import ErrorCodes
 from h2.exceptions import H2Error
 from h2.settings import SettingCodes, Settings
 from hpack.hpack import encode_integer
+from hyperframe.frame import Frame
 
 from dsh_egress.http.messages import Fields
 from dsh_egress.model import limits
@@ -31,6 +33,9 @@ _CONNECTION_WINDOW = 64 * limits.MIB
 _BACKED_UP = 64 * limits.KIB
 _UNREAD_REPLY_BYTES = limits.MIB
 _FOREVER = 10**8  # each stream has its own deadlines, and the owner closes a connection that is idle
+
+# h2 describes each frame for its log, which is off, and that turns all of the frame's data into hex.
+setattr(Frame, "__repr__", object.__repr__)  # noqa: B010
 
 
 class _Decoder(hpack.Decoder):
@@ -46,8 +51,13 @@ class _Encoder(hpack.Encoder):
     def encode(self, headers: Any, huffman: bool = True) -> bytes:
         parts = [super().encode([])]  # any change to the table's size
         for name, value in headers:
-            parts += b"\0", bytes(encode_integer(len(name), 7)), name, bytes(encode_integer(len(value), 7)), value
+            parts += b"\0", _length(len(name)), name, _length(len(value)), value
         return b"".join(parts)
+
+
+@lru_cache(maxsize=1024)
+def _length(size: int) -> bytes:
+    return bytes(encode_integer(size, 7))
 
 
 class Session:
