@@ -98,6 +98,8 @@ def report(rig):
             record |= {"verdict": "deny" if refused else "allow", "reason": "not_listed" if refused else None}
             record |= {"policy": "0" * 12, "method": "GET", "host": f"h{number % 9973}.test", "port": 443}
             record |= {
+                "act": "read",
+                "user": f"user{number % 2000}",
                 "path": f"/a/{number}",
                 "bytes_in": number,
                 "removed": ["x-deepseek-harness-user-id"] * (number % 2),

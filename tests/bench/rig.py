@@ -28,18 +28,26 @@ http {{
   access_log off; sendfile on; keepalive_requests 1000000; client_max_body_size 0; default_type text/html;
   ssl_certificate {home}/origin.pem; ssl_certificate_key {home}/origin.pem; ssl_protocols TLSv1.3; root {home}/www;
   server {{
-    listen 80; listen 443 ssl;
+    listen 80; listen {near}:443 ssl; listen {far}:443 ssl;
     location /chat/completions {{ return 200 "data: first"; }}
     # Unlike `return`, this reads the whole body before it answers.
     location /sink {{ proxy_pass http://127.0.0.1/chat/completions; proxy_pass_request_body off;
                      proxy_set_header Content-Length 0; }}
   }}
   server {{
-    listen {second}:443 ssl http2;
+    listen {registry}:443 ssl http2;
     location /repo {{ proxy_pass http://127.0.0.1:8080; }}
   }}
 }}
 """
+QUIET_NGINX = """
+daemon off; user root; pid {home}/quiet.pid; error_log /dev/null; events {{}}
+http {{
+  access_log off; keepalive_requests 1000000; ssl_certificate {home}/origin.pem; ssl_certificate_key {home}/origin.pem;
+  server {{ listen {address}:443 ssl; return 200; }}
+}}
+"""
+QUIET_HOST, QUIET = "quiet.bench.test", "44.128.1.4"  # an origin that no other client keeps busy
 SQUID = """
 http_port {port} ssl-bump tls-cert={home}/squid-ca.pem generate-host-certificates=on
 sslcrtd_program /usr/lib/squid/security_file_certgen
@@ -89,11 +97,14 @@ class Rig:
         self.www.mkdir()
         net.mount("-t", "tmpfs", "tmpfs", self.www)
         with self.network.in_world():
-            net.ip(f"addr add {FAR} dev lo\naddr add {REGISTRY} dev lo")
+            net.ip(f"addr add {FAR} dev lo\naddr add {REGISTRY} dev lo\naddr add {QUIET} dev lo")
         self.account.write("origin.pem", self.ca.issue_cert(*NAMES).private_key_and_cert_chain_pem.bytes())
-        config = self.account.write("nginx.conf", NGINX.format(home=self.home, second=REGISTRY))
-        self.account.spawn(*self.network.enter_world, "nginx", "-e", "/dev/null", "-c", config)
-        eventually(lambda: accepts(443, net.PUBLIC))
+        self.dns.zone[QUIET_HOST] = [QUIET]
+        for name, text in {"nginx": NGINX, "quiet": QUIET_NGINX}.items():
+            config = text.format(home=self.home, near=net.PUBLIC, far=FAR, registry=REGISTRY, address=QUIET)
+            path = self.account.write(f"{name}.conf", config)
+            self.account.spawn(*self.network.enter_world, "nginx", "-e", "/dev/null", "-c", path)
+        eventually(lambda: accepts(443, net.PUBLIC) and accepts(443, QUIET))
         self.account.write("secrets", "\n".join(value(str(number)) for number in range(200)))
         self.account.policy(
             "secrets: {files: [~/secrets]}\nallow: [{host: tunnel.bench.test, inspect: false}, events.bench.test:9443,"

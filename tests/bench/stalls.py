@@ -3,17 +3,18 @@
 import multiprocessing
 import time
 
+from tests.bench.rig import QUIET_HOST
 from tests.e2e.lab.client import ask
 from tests.e2e.lab.worst_inputs import HOST, POLICY, WORST
 
 
 def _bystander(proxy, has_begun, should_stop, longest):
-    with proxy.tls(HOST) as sock:
-        ask(sock, "/chat/completions", HOST)
+    with proxy.tls(QUIET_HOST) as sock:
+        ask(sock, "/", QUIET_HOST)
         has_begun.set()
         while not should_stop.is_set():
             began = time.perf_counter()
-            assert ask(sock, "/chat/completions", HOST).status == 200
+            assert ask(sock, "/", QUIET_HOST).status == 200
             longest.value = max(longest.value, time.perf_counter() - began)
             time.sleep(0.002)
 

@@ -14,6 +14,7 @@ from dsh_egress.secrets.extensions import strip_extensions
 from dsh_egress.secrets.redaction import marker
 from dsh_egress.secrets.secret import USER_ID_SOURCE
 
+_BYTES_PER_COST = 4  # cleaning so many bytes costs about what scanning one does, each at its worst
 _UUID = re.compile(rb"[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}")
 
 
@@ -38,7 +39,7 @@ class Identity(Check):
             await self.guard.config.reload_secrets()
         body = await decoded_body(flow)
         if model_requests.is_json(state, body):
-            cleaned, names = await off_loop(len(body), lambda: self._clean(state, body))
+            cleaned, names = await off_loop(len(body) // _BYTES_PER_COST, lambda: self._clean(state, body))
             if names:
                 state.removed += tuple(names)
                 replace_body(flow, cleaned)

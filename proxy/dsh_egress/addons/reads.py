@@ -5,7 +5,7 @@ from dataclasses import replace
 from mitmproxy import http
 
 from dsh_egress.guard import model_requests
-from dsh_egress.guard.body import decoded_body, off_loop, replace_body
+from dsh_egress.guard.body import decoded_body, off_loop, quick_pass, replace_body
 from dsh_egress.guard.check import Check
 from dsh_egress.guard.judge import judge
 from dsh_egress.guard.state import FlowState, state_of
@@ -13,7 +13,7 @@ from dsh_egress.http.messages import without
 from dsh_egress.model import limits
 from dsh_egress.model.act import Act, Deed
 from dsh_egress.policy import acts, read_shapes
-from dsh_egress.policy.provider_fetch import asks_for_fetch
+from dsh_egress.policy.provider_fetch import asks_for_fetch, may_ask_for_fetch
 
 # npm tells the registry each package's name again, and its hash. None needs them, and they would use up the budget.
 _DIAGNOSTIC = frozenset({b"pacote-integrity", b"pacote-pkg-id"})
@@ -59,7 +59,10 @@ class Reads(Check):
         if not (self._may_ask_for_fetch(state_of(flow)) and flow.request.data.content):
             return False
         body = await decoded_body(flow)
-        return model_requests.is_json(state_of(flow), body) and await off_loop(len(body), lambda: asks_for_fetch(body))
+        if not model_requests.is_json(state_of(flow), body):
+            return False
+        has_hint = await quick_pass(len(body), lambda: may_ask_for_fetch(body))
+        return has_hint and await off_loop(len(body), lambda: asks_for_fetch(body))
 
     def _may_ask_for_fetch(self, state: FlowState) -> bool:
         """Whatever its declared type, since some servers ignore that. No provider parses a body past our cap."""

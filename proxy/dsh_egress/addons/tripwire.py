@@ -22,6 +22,7 @@ from dsh_egress.secrets.redaction import redact
 from dsh_egress.secrets.restoration import Restorer
 from dsh_egress.secrets.secret import USER_ID_SOURCE, Secret
 from dsh_egress.secrets.upload import Scanner, UploadScanner
+from dsh_egress.turns import SLICE, Turn
 
 _REDACTION_COST = 16  # of a byte, beside scanning one, where the body is all secrets
 _SLICE = 256 * limits.KIB
@@ -93,15 +94,20 @@ class Tripwire(Check):
                     raise self._refusal(state, hit.secret, "body")
             return (cleaned, markers, sorted({f"secret from {hit.secret.source}" for hit in hits})) if hits else None
 
-        def has_any() -> bool:
-            return any(tripwire.find(body, exempt)) or (sent is not body and any(tripwire.find(sent, exempt)))
-
-        size = max(len(body), len(sent))
-        if await off_loop(size, has_any) and (found := await off_loop(size * _REDACTION_COST, redacted)):
+        has_any = await self._holds_any(state, body) or (sent is not body and await self._holds_any(state, sent))
+        if has_any and (found := await off_loop(max(len(body), len(sent)) * _REDACTION_COST, redacted)):
             cleaned, state.markers, names = found
             state.removed += tuple(names)
             replace_body(flow, cleaned)
             flow.request.headers["Accept-Encoding"] = "identity"  # so that markers in the answer can be restored
+
+    async def _holds_any(self, state: FlowState, data: bytes) -> bool:
+        tripwire, turn = self.guard.config.snapshot.vault.tripwire, Turn()
+        for at in range(0, len(data), SLICE):
+            await turn.before(len(data))
+            if any(tripwire.find(data[at : at + SLICE + tripwire.reach], partial(self._may_go_anywhere, state))):
+                return True
+        return False
 
     def _scanner(self, state: FlowState) -> Scanner:
         tripwire, exempt = self.guard.config.snapshot.vault.tripwire, partial(self._may_go_anywhere, state)

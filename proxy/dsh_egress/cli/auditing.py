@@ -1,11 +1,12 @@
 """`log` and `report`."""
 
-import contextlib
 import json
+import re
 import sys
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Callable
 from datetime import datetime
+from functools import lru_cache
 from pathlib import Path
 
 import msgspec
@@ -23,6 +24,8 @@ from dsh_egress.model import limits
 from dsh_egress.model.record import Record
 
 _MOST_PROBLEMS = 50
+_FRACTION = re.compile(r"\.\d+")
+_NEXT_LINE = "\n" + " " * 22
 _COLOURS = {"allow": "32", "deny": "1;31", "error": "33", "report": "33", "quiet": "2"}
 
 
@@ -33,10 +36,12 @@ def log(arguments: Namespace, settings: Settings) -> int:
     console = Console()
     coloured = console.is_terminal and not console.no_color
     is_wanted = selector(reader, arguments.run, arguments.since, arguments.host)
+    paint = _in_colour if coloured else _plain
     for record in filter(is_wanted, reader.records(follow=arguments.follow)):
         if not arguments.denied or (record.reason and record.verdict != "error"):
-            text = json.dumps(msgspec.structs.asdict(record)) if arguments.json else "\n".join(_lines(record, coloured))
-            print(text, flush=arguments.follow)
+            sys.stdout.write(_as_json(record) if arguments.json else _as_text(record, paint))
+            if arguments.follow:
+                sys.stdout.flush()
     return 0
 
 
@@ -60,28 +65,47 @@ def _verify(log: list[Path], state_dir: Path) -> bool:
     return not problems
 
 
-def _lines(record: Record, coloured: bool) -> Iterator[str]:
-    def paint(style: str, text: str) -> str:
-        return f"\x1b[{_COLOURS.get(style, '0')}m{printable(text)}\x1b[0m" if coloured else printable(text)
+def _as_json(record: Record) -> str:
+    """In ASCII, so that it cannot drive a terminal. Only the slower of the two encoders escapes other characters."""
+    text = msgspec.json.encode(record).decode()
+    return (
+        text if text.isascii() and "\x7f" not in text else json.dumps(json.loads(text), separators=(",", ":"))
+    ) + "\n"
 
-    moment = record.time
-    with contextlib.suppress(ValueError, OverflowError):
-        moment = f"{datetime.fromisoformat(moment).astimezone():%m-%d %H:%M:%S}"
+
+def _as_text(record: Record, paint: Callable[[str, str], str]) -> str:
+    moment = paint("quiet", _local_time(_FRACTION.sub("", record.time, 1)))
     if not record.is_request:
-        yield f"{paint('quiet', moment)} {paint('report', f'{record.verdict:<6}')} {printable(record.message or '')}"
-        return
+        return f"{moment} {paint('report', f'{record.verdict:<6}')} {printable(record.message or '')}\n"
     word = "report" if record.verdict == "allow" and record.reason else record.verdict
-    sizes = [f"{name} {decimal(size)}" for name, size in (("sent", record.bytes_out), ("got", record.bytes_in)) if size]
-    details = ", ".join([*sizes, f"{record.duration_ms:.0f} ms", *(["aborted"] if record.aborted else [])])
+    details = f"sent {decimal(record.bytes_out)}, " if record.bytes_out else ""
+    details += f"got {decimal(record.bytes_in)}, " if record.bytes_in else ""
+    details += f"{record.duration_ms:.0f} ms{', aborted' if record.aborted else ''}"
     request = printable(f"{record.status or '---'} {record.method or '?'} {record.destination}{record.path or ''}")
-    yield f"{paint('quiet', moment)} {paint(word, f'{word:<6}')} {request}  {paint('quiet', details)}"
-    indent = " " * 22
+    lines = [f"{moment} {paint(word, f'{word:<6}')} {request}  {paint('quiet', details)}"]
     if record.reason:
-        yield indent + paint(word, record.reason) + printable(f": {record.message or ''}")
+        lines.append(paint(word, record.reason) + printable(f": {record.message or ''}"))
     if record.remedy:
-        yield indent + printable(f"to allow it: {record.remedy}")
+        lines.append(printable(f"to allow it: {record.remedy}"))
     if record.removed:
-        yield indent + paint("quiet", "removed " + ", ".join(record.removed))
+        lines.append(paint("quiet", "removed " + ", ".join(record.removed)))
+    return _NEXT_LINE.join(lines) + "\n"
+
+
+def _plain(_: str, text: str) -> str:
+    return printable(text)
+
+
+def _in_colour(style: str, text: str) -> str:
+    return f"\x1b[{_COLOURS.get(style, '0')}m{printable(text)}\x1b[0m"
+
+
+@lru_cache(maxsize=64)
+def _local_time(moment: str) -> str:
+    try:
+        return f"{datetime.fromisoformat(moment).astimezone():%m-%d %H:%M:%S}"
+    except (ValueError, OverflowError):
+        return moment
 
 
 def report(arguments: Namespace, settings: Settings) -> int:

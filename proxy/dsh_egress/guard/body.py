@@ -37,8 +37,13 @@ async def in_thread[Result](size: int, work: Callable[[], Result]) -> Result:
     return await asyncio.get_running_loop().run_in_executor(executor, work)
 
 
+async def quick_pass[Result](size: int, work: Callable[[], Result]) -> Result:
+    """For a copy, or a search that goes a block at a time."""
+    return work() if size <= _THREAD_BYTES else await in_thread(size, work)
+
+
 async def joined(parts: list[bytes], size: int) -> bytes:
-    return b"".join(parts) if size <= limits.SMALL_BODY_BYTES else await in_thread(size, lambda: b"".join(parts))
+    return await quick_pass(size, lambda: b"".join(parts))
 
 
 async def decoded_body(flow: http.HTTPFlow) -> bytes:

@@ -13,6 +13,7 @@ from dsh_egress.http.stream import HeadTooLarge, OriginStream
 from dsh_egress.model import limits
 from dsh_egress.model.host import Malformed
 from dsh_egress.model.verdict import Reason, Refused
+from dsh_egress.turns import Turn
 
 type Parts = AsyncIterator[tuple[bytes, bool]]
 """The checked parts of a body, each with whether it is the last."""
@@ -147,7 +148,9 @@ class Forward:
             await link.http.drain()
 
         try:
+            turn = Turn()  # `drain` does not wait while the origin keeps up
             for at in range(_SLICE, len(body), _SLICE):
+                await turn.before(_SLICE)
                 await send(body[at : at + _SLICE], rest is None and at + _SLICE >= len(body))
             if rest:
                 async for data, end in rest:

@@ -7,6 +7,7 @@ from dsh_egress.guard.state import FlowState
 from dsh_egress.http.stream import Stream
 from dsh_egress.model import limits
 from dsh_egress.model.host import Malformed
+from dsh_egress.turns import SLICE, Turn
 
 _SMALL_PART = 4096
 
@@ -16,7 +17,7 @@ async def read_whole(
 ) -> bytes:
     # A small body is charged as it arrives, so that promising one costs other clients nothing.
     promised = declared if declared > limits.SMALL_BODY_BYTES else 0
-    parts, size = [start], len(start)
+    parts, size, turn = [start], len(start), Turn()
     while not stream.done:
         if state.verdict_as_send and size > limits.READ_BODY_BYTES:  # too large to be a read after all
             state.verdict_as_send = None
@@ -25,6 +26,8 @@ async def read_whole(
         part = await stream.read(seconds)
         parts.append(parts.pop() + part if len(parts[-1]) < _SMALL_PART else part)
         size += len(part)
+        if size > SLICE and not stream.done:
+            await turn.before(len(part))
     return await joined(parts, size)
 
 

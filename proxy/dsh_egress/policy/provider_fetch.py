@@ -11,16 +11,22 @@ from dsh_egress.model import dsh, limits
 _HINTS = (b'_url"', b'"url"', b'_uri"', b'Uri"', b'"web_fetch_', b'"mcp_servers"', b'"url_context"', b'"urlContext"')
 _ESCAPED_LETTERS = (rb"\u004", rb"\u005", rb"\u006", rb"\u007")
 _ANY_HINT = BytesAhoCorasick([*_HINTS, *_ESCAPED_LETTERS], implementation=Implementation.DFA)
-_BLOCK, _OVERLAP = 1 << 20, max(map(len, _HINTS))
+_BLOCK, _OVERLAP = 1 << 17, max(map(len, _HINTS))
 _URL_MEMBERS = ("image_url", "file_url", "video_url", "audio_url", "server_url", "file_uri", "fileUri")
 _NOT_FETCHED = ("data:", f"https://{dsh.PROVIDER_HOSTS['google']}/")  # the second names a file that was uploaded
 _FETCHING_MEMBERS = ("mcp_servers", "url_context", "urlContext")
 _THE_AGENTS_OWN = ("input_schema", "parameters", "schema")
 
 
-def asks_for_fetch(body: bytes) -> bool:
+def may_ask_for_fetch(body: bytes) -> bool:
+    """The quick test, which nearly every request passes. It takes a block at a time, since it lists every match."""
     is_utf16 = b"\0" in body[:4]
-    if not (is_utf16 or _has_hint(body)):
+    blocks = (body[at : at + _BLOCK + _OVERLAP] for at in range(0, len(body), _BLOCK))
+    return is_utf16 or any(map(_ANY_HINT.find_matches_as_indexes, blocks))
+
+
+def asks_for_fetch(body: bytes) -> bool:
+    if not may_ask_for_fetch(body):
         return False
     if sum(map(body.count, (b",", b"[", b"{"))) > limits.PARSED_VALUES:
         return True  # too large to parse, so it may
@@ -40,12 +46,6 @@ def asks_for_fetch(body: bytes) -> bool:
             skipped = (*_THE_AGENTS_OWN, "input") if is_local_call else _THE_AGENTS_OWN
             waiting += [item for name, item in value.items() if name not in skipped]
     return False
-
-
-def _has_hint(body: bytes) -> bool:
-    """A block at a time, since the search lists every match."""
-    blocks = (body[at : at + _BLOCK + _OVERLAP] for at in range(0, len(body), _BLOCK))
-    return any(map(_ANY_HINT.find_matches_as_indexes, blocks))
 
 
 def _fetches(block: dict[str, Any]) -> bool:

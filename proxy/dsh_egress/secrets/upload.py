@@ -1,7 +1,5 @@
 """Scans an upload as it streams, and lets go only of bytes that are known to hold no part of a secret."""
 
-import asyncio
-import time
 from collections.abc import Callable
 from typing import Protocol
 
@@ -10,9 +8,9 @@ from dsh_egress.model.host import Malformed
 from dsh_egress.secrets.encoding import Decoder
 from dsh_egress.secrets.secret import Secret
 from dsh_egress.secrets.tripwire import Exempt, Tripwire
+from dsh_egress.turns import SLICE, Turn
 
 _CODING_LAG = 256 * limits.KIB  # a decoder may say nothing until a block ends; zstd's are up to 128 KiB
-_SLICE = 128 * limits.KIB
 _CHANCE = 4  # nearly any text ends in a character or three that some secret starts with
 
 
@@ -35,8 +33,7 @@ class UploadScanner:
         self._sent_tail = self._decoded_tail = self._held = b""
         self.holds_by_chance = False
         """What is held back is too short to mean anything, and may go if the client pauses."""
-
-        self._turn_ends = time.monotonic() + limits.TURN_SECONDS
+        self._turn = Turn()
 
     def begin_part(self, content_encoding: str) -> None:
         """For a body whose parts are each coded by themselves. A secret is still found across two."""
@@ -73,11 +70,9 @@ class UploadScanner:
 
     async def _scan(self, tail: bytes, data: bytes) -> bytes:
         """Returns the end of the text, to go before what comes next."""
-        for at in range(0, max(1, len(data)), _SLICE):
-            if time.monotonic() > self._turn_ends:
-                await asyncio.sleep(0)
-                self._turn_ends = time.monotonic() + limits.TURN_SECONDS
-            text = tail + data[at : at + _SLICE]
+        for at in range(0, max(1, len(data)), SLICE):
+            await self._turn.before(len(data))
+            text = tail + data[at : at + SLICE]
             if secret := self._tripwire.secret_in(text, self._exempt):
                 raise self._refusal(secret)
             tail = text[-self._tripwire.reach :]

@@ -25,6 +25,7 @@ from dsh_egress.model.verdict import Refused
 from dsh_egress.secrets.upload import Scanner
 from dsh_egress.server.addon_files import OtherAddons
 from dsh_egress.server.occupancy import Occupancy
+from dsh_egress.turns import SLICE, Turn
 
 _PAUSE_SECONDS = 0.05
 _SMALL_BYTES = 64 * limits.KIB
@@ -129,9 +130,6 @@ class Exchange:
         state.status, state.is_finished = response.status_code, True
         self._guard.finish(state)
         response.headers["Connection"] = "close"
-        self._send_whole(response)
-
-    def _send_whole(self, response: http.Response) -> None:
         state_length(response, self._flow.request)
         self._client.send(response, response.raw_content or b"", True)
 
@@ -244,8 +242,15 @@ class Exchange:
         if state.is_refused or flow.error or not (response := flow.response):
             self._guard.yields_to_another_addon(flow)
             return
-        state.status, state.bytes_in, state.is_finished = response.status_code, len(response.raw_content or b""), True
-        self._send_whole(response)
+        state_length(response, flow.request)
+        state.status, body, turn = response.status_code, response.raw_content or b"", Turn()
+        for at in range(0, max(1, len(body)), SLICE):
+            if at:
+                await self._client.drain()
+                await turn.before(SLICE)
+            self._client.send(None if at else response, body[at : at + SLICE], at + SLICE >= len(body))
+            state.bytes_in = min(len(body), at + SLICE)
+        state.is_finished = True
 
     async def _stream(self, response: http.Response, origin: OriginStream, data: bytes) -> None:
         client, state = self._client, self._state

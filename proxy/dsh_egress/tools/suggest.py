@@ -4,6 +4,7 @@ Reads become rules. So do sends that a rule or the user allowed, under a heading
 policy is only proposed, in a comment: other sends, private hosts, and more of a host that a rule limits.
 """
 
+import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field, replace
@@ -31,6 +32,7 @@ from dsh_egress.tools.show import flow_text
 _WANTS_A_RULE = (Reason.NOT_LISTED, Reason.PORT_NOT_ALLOWED, Reason.PROTOCOL_NOT_ALLOWED, Reason.NEEDS_CONSENT)
 _MOST_NOTES = 1000
 _MOST_SIBLINGS = 5
+_MOST_KINDS = 50_000
 _READS_ONLY = Grant(read=True)
 
 
@@ -88,19 +90,27 @@ def act_of(record: Record, host: Host) -> Act:
 def suggest(records: Iterable[Record], in_force: Policy, min_users: int = 1, fold: int = 0) -> str:
     uses: dict[_Need, _Use] = {}
     collectors: set[Host] = set()
-    for record in records:
+
+    def uses_for(record: Record) -> list[_Use]:
         try:
             host = parse_host(record.host or "")
             needs = list(_needs_of(record, host, in_force))
         except ValueError:
-            continue
+            return []
         if _is_telemetry(record, host):
             collectors.add(host)
-        for need in needs:
-            use = uses.get(need) or uses.setdefault(need, _Use(hosts={need.host}))
+        return [uses.get(need) or uses.setdefault(need, _Use(hosts={need.host})) for need in needs]
+
+    alike: dict[object, list[_Use]] = {}
+    for record in records:
+        if (found := alike.get(kind := _kind_of(record))) is None:
+            if len(alike) >= _MOST_KINDS:
+                alike.clear()
+            found = alike[kind] = uses_for(record)
+        for use in found:
             use.requests += 1
-            use.users.add(record.user or record.client or "")
-            use.machines.add(record.machine or "")
+            use.users.add(sys.intern(record.user or record.client or ""))
+            use.machines.add(sys.intern(record.machine or ""))
     private = {need.host for need in uses if need.part is _Part.PRIVATE}
     left_out = collectors | private
     uses = {x: use for x, use in uses.items() if x.host not in (collectors if x.part is _Part.PRIVATE else left_out)}
@@ -111,6 +121,12 @@ def suggest(records: Iterable[Record], in_force: Policy, min_users: int = 1, fol
         notes.append(f"# Left out: {rare} rule(s) that fewer than {min_users} users needed")
     has_rules = any(need.part not in (_Part.REFUSED, _Part.PRIVATE) for need in common)
     return "\n".join(["version: 1", "unlisted: deny", "allow:" if has_rules else "allow: []", *_lines(common), *notes])
+
+
+def _kind_of(x: Record) -> object:
+    """All that the rules which it needs depend on. Most records are reads that differ only in their path."""
+    detail = None if x.act == "read" and x.method == "GET" else (x.path, x.bytes_out)
+    return x.host, x.port, x.method, x.act, x.verdict, x.reason, x.rule, x.address, x.redirect, detail
 
 
 def _lines(uses: dict[_Need, _Use]) -> Iterator[str]:

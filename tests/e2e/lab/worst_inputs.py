@@ -82,6 +82,7 @@ def chunks(tenths):
 
 WORST = {
     "model request: 100 MiB of lone surrogates, gzipped": lambda n: model(filled(b"\\ud83d", n, 100), gzipped=True),
+    "model request: 2 MiB of lone surrogates": lambda n: model(filled(b"\\ud83d", n, 1.99)),
     "model request: 49 MiB of top-level keys": lambda n: post(
         MODEL, b"{%s}" % b",".join(b'"%x":0' % key for key in range(n * 470_000))
     ),
@@ -89,8 +90,10 @@ WORST = {
     "model request: 16 MiB of one secret": lambda n: model(filled(SECRET.encode() + b" ", n, 16)),
     "model request: 120 KiB of one secret": lambda n: model(filled(SECRET.encode() + b" ", n, 0.117)),
     "model request: 120 KiB of percent escapes": lambda n: model(filled(b"%41", n, 0.117)),
+    "model request: 16 MiB of escaped letters": lambda n: model(filled(b"\\u0041", n, 16)),
     "model requests: 40 of 7 MB of percent escapes": lambda n: model(filled(b"%2541", 10, 6.7), clients=4 * n),
     "upload: 16 MiB of escapes": lambda n: post(f"https://{HOST}/sink", filled(b"%41\\u0041&#65;", n, 16), {}),
+    "uploads: 40 of 2 MiB of escapes": lambda n: post(f"https://{HOST}/sink", filled(b"%41", 10, 2), {}, 4 * n),
     "upload: 16 MiB of the starts of secrets": lambda n: post(
         f"https://{HOST}/sink", filled(SECRET[:-6].encode() + b" ghp_ eyJ AKIA sk- -----BEGIN ", n, 16), {}
     ),
