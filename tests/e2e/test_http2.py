@@ -55,6 +55,11 @@ def test_curl_reads_uploads_and_is_refused_over_http2(user, origin):
     assert origin.requests[-1].body == data
 
 
+def test_curl_is_shown_the_refusal_of_a_large_upload(user, origin):
+    user.write("work/large", bytes(20_000_000))
+    assert user.ok("curl -sS --http2 -w '%{http_code}' --data-binary @large https://good.test/").endswith("451")
+
+
 @pytest.mark.parametrize("window", [1 << 16, (1 << 31) - 1], ids=["its window shuts", "its socket fills"])
 def test_stalled_reader_of_two_gib_holds_the_origin_back(root, origin, window):
     held_back = threading.Event()

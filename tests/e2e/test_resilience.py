@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 
 from tests.e2e.lab import network as net
-from tests.e2e.lab.client import Client, eventually, read_reply, read_to_end, start_reply
+from tests.e2e.lab.client import Client, ask, eventually, read_reply, read_to_end, send_request, start_reply
 from tests.e2e.lab.machine import accepts, children, free_port
 
 MODEL = "https://api.deepseek.com/chat/completions"
@@ -92,6 +92,23 @@ def test_dead_spare_costs_a_moment_and_no_post_is_acted_on_twice(root, network, 
         subprocess.run([*network.enter_world, "nft", "delete table inet t"], check=True)
     time.sleep(1)
     assert [seen.body for seen in origin.requests] == [b"{}", b'{"n":2}']
+
+
+def test_send_is_not_repeated_when_only_the_replies_are_lost(root, network, origin, needs):
+    needs("nft")
+    root.policy("allow: [good.test]")
+    with root.serve().tls() as sock:
+        assert ask(sock).status == 200
+        rule = f"tcp dport {origin.requests[0].connection} drop"
+        rules = f"table inet t {{ chain c {{ type filter hook output priority 0; {rule}; }}; }}"
+        subprocess.run([*network.enter_world, "nft", "-f", "-"], input=rules, text=True, check=True)
+        try:
+            send_request(sock, "POST", "/pay", {"Host": "good.test"}, b"once")
+            time.sleep(2.5)
+        finally:
+            subprocess.run([*network.enter_world, "nft", "delete table inet t"], check=True)
+        assert read_reply(sock).status == 200
+    assert [seen.body for seen in origin.requests] == [b"", b"once"]
 
 
 @pytest.mark.parametrize("seconds", [1.7, 3])

@@ -7,6 +7,7 @@ import trustme
 from dsh_egress.config import sources
 from dsh_egress.model import limits
 from tests.e2e.lab.origin import Origin
+from tests.inprocess import http2
 from tests.inprocess.harness import World
 
 
@@ -38,3 +39,10 @@ def world(tmp_path, monkeypatch, origin, origins_ca):
     made = World(tmp_path, origin, monkeypatch)
     yield made
     made.close()
+
+
+@pytest.fixture
+def h2_origin(world, origins_ca):
+    world.origin = http2.Origin(origins_ca)
+    yield world.origin
+    world.origin.close()

@@ -3,6 +3,7 @@
 import contextlib
 import socket
 import ssl
+import struct
 import threading
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -13,6 +14,9 @@ from h2.connection import H2Connection
 from h2.exceptions import H2Error
 
 from tests.e2e.lab.client import Reply
+
+TRAILERS = [("te", "trailers")]
+GRPC = [("content-type", "application/grpc"), *TRAILERS]
 
 
 @dataclass
@@ -61,6 +65,10 @@ class Peer:
         with contextlib.suppress(OSError):
             self.flush()
         return ended
+
+
+def message(data, compressed=False):
+    return struct.pack(">?I", compressed, len(data)) + data
 
 
 def head(path="/", method="GET", host="good.test", more=()):

@@ -10,23 +10,9 @@ from h2.errors import ErrorCodes
 
 from dsh_egress.model import limits
 from tests.e2e.lab.client import eventually
-from tests.inprocess import http2
-from tests.inprocess.http2 import Client, head
+from tests.inprocess.http2 import GRPC, TRAILERS, Client, head, message
 
 SECRET = "pw-9d2c4b6a8e1f3057c8b7a6d5"
-TRAILERS = [("te", "trailers")]
-GRPC = [("content-type", "application/grpc"), *TRAILERS]
-
-
-@pytest.fixture
-def h2_origin(world, origins_ca):
-    world.origin = http2.Origin(origins_ca)
-    yield world.origin
-    world.origin.close()
-
-
-def message(data, compressed=False):
-    return struct.pack(">?I", compressed, len(data)) + data
 
 
 def test_streams_of_one_connection_are_each_judged_cleaned_and_recorded(world, origin):
@@ -108,7 +94,7 @@ def test_stream_that_the_origin_never_took_is_sent_again_and_one_that_it_did_is_
     ("body", "more"),
     [
         (message(b"\n\x1b" + SECRET.encode()), []),
-        (message(b"fine") + message(gzip.compress(SECRET.encode()), True), [("grpc-encoding", "gzip")]),
+        (message(b"fine") + message(gzip.compress(SECRET.encode(), mtime=0), True), [("grpc-encoding", "gzip")]),
     ],
 )
 def test_secret_in_a_grpc_message_is_refused_as_a_grpc_status(world, h2_origin, body, more):

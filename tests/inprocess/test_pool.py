@@ -2,7 +2,7 @@
 
 import base64
 
-from tests.e2e.lab.client import eventually
+from tests.e2e.lab.client import ask, eventually, read_reply, send_request
 
 
 def connections(origin):
@@ -18,8 +18,8 @@ def settled(proxy, url, **options):
 
 def test_separate_commands_use_one_connection(world, origin):
     proxy = world.start("allow: [good.test]")
-    for options in ({}, {"method": "POST", "body": b"data"}, {}):
-        assert settled(proxy, "https://good.test/", **options).status == 200
+    assert settled(proxy, "https://good.test/").status == 200
+    assert settled(proxy, "https://good.test/git-upload-pack", method="POST", body=b"0000").status == 200
     assert settled(proxy, "https://good.test/", headers={"Connection": "close"}).headers["Connection"] == "close"
     assert settled(proxy, "https://good.test/").status == 200
     assert connections(origin) == 1
@@ -61,10 +61,31 @@ def test_connection_that_the_origin_has_closed_fails_no_request(world, origin):
     assert len(origin.requests) == 20
 
 
-def test_post_that_the_origin_has_read_is_never_repeated(world, origin):
-    origin.routes["/crash"] = lambda handler: setattr(handler, "close_connection", True)
+def test_send_gets_no_idle_connection_which_might_have_gone_silent(world, origin):
     proxy = world.start("allow: [good.test]")
     settled(proxy, "https://good.test/")
-    assert proxy.post("https://good.test/crash", b"pay").status == 502
+    assert proxy.post("https://good.test/pay", b"once").status == 200
+    assert connections(origin) == 2
+
+
+def test_post_that_the_origin_has_read_is_never_repeated(world, origin):
+    origin.routes["/crash"] = lambda handler: setattr(handler, "close_connection", True)
+    with world.start("allow: [good.test]").tls() as sock:
+        assert ask(sock).status == 200
+        send_request(sock, "POST", "/crash", {"Host": "good.test"}, b"pay")
+        assert read_reply(sock).status == 502
     assert [request.path for request in origin.requests] == ["/", "/crash"]
     assert connections(origin) == 1
+
+
+def test_connection_stays_with_its_login_when_the_client_changes_login(world, origin):
+    proxy = world.start("", clients_file=world.write("clients", "ann:password\nbob:password"))
+    with proxy.connect() as sock:
+        for name in ("ann", "bob", "ann"):
+            login = base64.b64encode(f"{name}:password".encode()).decode()
+            send_request(
+                sock, "GET", "http://good.test/", {"Host": "good.test", "Proxy-Authorization": f"Basic {login}"}
+            )
+            assert read_reply(sock).status == 200
+    ann, bob, again = (request.connection for request in origin.requests)
+    assert ann == again != bob

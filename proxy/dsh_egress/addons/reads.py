@@ -67,4 +67,6 @@ class Reads(Check):
     def _may_ask_for_fetch(self, state: FlowState) -> bool:
         """Whatever its declared type, since some servers ignore that. No provider parses a body past our cap."""
         is_open = not self.guard.config.snapshot.policy.limits_sends
-        return state.to_model and not is_open and (state.request.act.size or 0) <= limits.HELD_BODY_BYTES
+        if is_open or not state.to_model or model_requests.is_grpc_call(state):
+            return False
+        return (state.request.act.size or 0) <= limits.HELD_BODY_BYTES

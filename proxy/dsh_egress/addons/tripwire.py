@@ -11,7 +11,6 @@ from dsh_egress.guard.body import decoded_body, off_loop, replace_body
 from dsh_egress.guard.check import Check
 from dsh_egress.guard.grpc_upload import GrpcScanner
 from dsh_egress.guard.state import FlowState, state_of
-from dsh_egress.http.grpc import is_grpc
 from dsh_egress.http.messages import by_name, is_event_stream, without
 from dsh_egress.model import limits
 from dsh_egress.model.host import Malformed
@@ -115,7 +114,7 @@ class Tripwire(Check):
         def scanner_for(coding: str) -> UploadScanner:
             return UploadScanner(tripwire, coding, exempt, lambda secret: self._refusal(state, secret, "body"))
 
-        if is_grpc(state.headers) and b"content-encoding" not in state.headers:
+        if state.is_grpc and b"content-encoding" not in state.headers:
             return GrpcScanner(scanner_for, targets.text(state.headers.get(b"grpc-encoding", b"")))
         return scanner_for(targets.text(state.headers.get(b"content-encoding", b"")))
 

@@ -43,10 +43,17 @@ class Forward:
     def is_uploading(self) -> bool:
         return self._upload is not None and not self._upload.done()
 
+    @property
+    def _changes_nothing(self) -> bool:
+        """Silence does not prove that a request was lost, so no other kind is ever sent again because of it."""
+        return (
+            self._flow.request.data.method in _SAFE_METHODS or self._state.request.act.is_read or self._state.to_model
+        )
+
     async def ask(self, body: bytes, rest: Parts | None = None) -> tuple[http.Response, OriginStream]:
         """`rest` is given if `body` is only the start. Such a request cannot be repeated."""
         is_safe = self._flow.request.data.method in _SAFE_METHODS
-        may_use_idle = rest is None and (is_safe or bool(body))
+        may_use_idle = rest is None and (is_safe or (bool(body) and self._changes_nothing))
         gate, state = self._guard.gate, self._state
         for _ in range(_MOST_TRIES):
             last, self.link = self.link, None
@@ -107,7 +114,7 @@ class Forward:
         origin, name = link.http, self._state.url.host.text
         may_be_stale = can_repeat and not link.is_fresh and (is_safe or not link.session)
         try:
-            if may_be_stale and (response := await self._prompt_response(link)):
+            if may_be_stale and self._changes_nothing and (response := await self._prompt_response(link)):
                 return response
             return await origin.response(limits.STALL_SECONDS)
         except TimeoutError:

@@ -13,11 +13,13 @@ class GrpcScanner:
 
     def __init__(self, scanner_for: Callable[[str], UploadScanner], coding: str) -> None:
         self._messages, self._scanner, self._coding = MessageReader(), scanner_for(""), coding
+        self._with_prefixes = scanner_for("")
 
     async def scan(self, data: bytes) -> None:
         await self.feed(data, False)
 
     async def feed(self, data: bytes, last: bool) -> bytes:
+        await self._with_prefixes.scan(data)  # a secret could begin in a message's length
         parts: list[bytes] = []
         for piece in self._messages.feed(data):
             if piece.prefix:

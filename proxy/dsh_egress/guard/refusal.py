@@ -31,7 +31,7 @@ def refuse(flow: http.HTTPFlow, verdict: Verdict) -> None:
     elif state.status is None:
         flow.response = http_refusal(verdict)
         agent, message = state.headers.get(b"user-agent", b""), f"{message_of(verdict)} ({verdict.reason})"
-        if state.is_http2 and grpc.is_grpc(state.headers):
+        if state.is_grpc:
             flow.response = http.Response.make(
                 200, b"", [(b"content-type", b"application/grpc"), *grpc_status(verdict)]
             )

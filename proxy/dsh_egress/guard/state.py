@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from mitmproxy import http
 
+from dsh_egress.http import grpc
 from dsh_egress.http.messages import Fields
 from dsh_egress.model.client import Client
 from dsh_egress.model.host import Address, Host
@@ -100,6 +101,10 @@ class FlowState:
     is_finished: bool = False
     is_recorded: bool = False
     started: float = field(default_factory=time.time)
+
+    @property
+    def is_grpc(self) -> bool:
+        return self.is_http2 and grpc.is_grpc(self.headers)
 
     @property
     def is_described(self) -> bool:

@@ -168,7 +168,8 @@ class Session:
             stream.on_last_frame()
         elif isinstance(event, events.WindowUpdated | events.RemoteSettingsChanged):
             for waiting in [stream] if stream else [one for one in self.streams.values() if one.is_blocked]:
-                waiting.send_what_fits()
+                if waiting.send_what_fits():  # it goes to the back, so that downloads starve no later stream
+                    self.streams[waiting.id] = self.streams.pop(waiting.id)
         else:
             self._on_other_event(event)
 
@@ -254,8 +255,9 @@ class Stream:
         self.has_last_frame = self.error is None
         self._changed.set()
 
-    def send_what_fits(self) -> None:
-        h2 = self.session.h2
+    def send_what_fits(self) -> bool:
+        """Returns whether any data went."""
+        h2, waiting = self.session.h2, len(self._outgoing)
         try:
             while (
                 self._outgoing and (room := min(h2.local_flow_control_window(self.id), h2.max_outbound_frame_size)) > 0
@@ -269,6 +271,7 @@ class Stream:
                 self._has_sent_all = True
         except (H2Error, KeyError):  # the peer has just reset it
             self.fail(ConnectionResetError())
+        return len(self._outgoing) < waiting and not self.error
 
     def _send(self, head: Iterable[tuple[bytes, bytes]] | None, data: bytes, end: bool, trailers: Fields = ()) -> None:
         if self.error or self._has_sent_all:

@@ -1,5 +1,7 @@
 """HTTP/2 from a client."""
 
+import asyncio
+import contextlib
 import time
 from collections.abc import Callable
 
@@ -13,6 +15,8 @@ from dsh_egress.http.messages import Fields
 from dsh_egress.model import limits
 from dsh_egress.net.wire import Wire
 
+_DISCARD_SECONDS = 2
+
 
 class ClientSession(Session):
     def __init__(self, wire: Wire, on_stream: Callable[["ClientStream"], None]) -> None:
@@ -24,6 +28,7 @@ class ClientSession(Session):
         if isinstance(event, events.RequestReceived):
             # A stream that the client has reset counts until our work on it has ended.
             if self.last_accepted is not None or len(self.streams) >= 2 * limits.HTTP2_STREAMS:
+                self._count_reset()
                 self.h2.reset_stream(event.stream_id, ErrorCodes.REFUSED_STREAM)
                 return
             opened = self.streams[event.stream_id] = ClientStream(self, event.stream_id, event.headers)
@@ -77,6 +82,14 @@ class ClientStream(Stream):
 
     def cut(self) -> None:
         self.abort(ErrorCodes.INTERNAL_ERROR)
+
+    async def discard_upload(self) -> None:
+        """For a moment after an early answer. If the reset follows at once, curl shows that and not the answer."""
+        if not self.has_last_frame:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(_DISCARD_SECONDS):
+                    while not self.done:
+                        await self.read(_DISCARD_SECONDS)
 
     def close(self) -> None:
         """After the response: the rest of an upload is not wanted."""

@@ -64,7 +64,11 @@ def request_block(request: http.Request) -> Block:
 
 
 def response_block(response: http.Response) -> Block:
-    return [(b":status", b"%d" % response.data.status_code), *_for_http2(response.data.headers.fields)]
+    """Less the fields that a client overlooks in HTTP/1, and takes for an error in HTTP/2."""
+    status, fields = response.data.status_code, _for_http2(response.data.headers.fields)
+    unwanted = (b"te", b"content-length") if status == 204 else (b"te",)
+    kept = (field for field in fields if field[0] not in unwanted and not _CONTROL.search(field[1]))
+    return [(b":status", b"%d" % status), *kept]
 
 
 def _for_http2(fields: Fields) -> list[tuple[bytes, bytes]]:

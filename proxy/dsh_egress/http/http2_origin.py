@@ -29,6 +29,7 @@ class OriginSession(Session):
         """Streams that have been handed out, and not yet released."""
         self._most = _STREAMS_AT_FIRST
         self._pong = asyncio.Event()
+        self._pong.set()
         self._task = asyncio.create_task(self.run())
         self._task.add_done_callback(self._on_end)
 
@@ -48,9 +49,10 @@ class OriginSession(Session):
     async def is_alive(self) -> bool:
         """Asked before a request that could not be sent twice. It costs a round trip only after a silence."""
         if time.monotonic() - self.heard_at > _QUIET_SECONDS and self.takes_streams:
-            self._pong.clear()
-            self.h2.ping(bytes(8))
-            self.flush()
+            if self._pong.is_set():  # a gRPC server hangs up on many pings
+                self._pong.clear()
+                self.h2.ping(bytes(8))
+                self.flush()
             try:
                 async with asyncio.timeout(_QUIET_SECONDS + 4 * self.wire.round_trip_seconds()):
                     await self._pong.wait()
@@ -91,7 +93,7 @@ class OriginStream(Stream):
         self.answered = self.was_turned_away = False
         self._response: http.Response | None = None
         self._is_claimed, self._written_before = True, 0
-        self._is_head = False
+        self._is_head, self._sends = False, 0
         session.claimed += 1
 
     @property
@@ -114,17 +116,22 @@ class OriginStream(Stream):
                 self.id = self.session.h2.get_next_available_stream_id()
             self.session.streams[self.id], self._written_before = self, self.session.wire.written
             self._is_head = head.data.method == b"HEAD"
+        self._sends += 1
         self._send(None if head is None else http2_heads.request_block(head), data, end)
 
     async def response(self, seconds: float) -> http.Response:
         while self._response is None:
-            sent = self.session.wire.written
-            try:
-                await self._wait(seconds)
-            except TimeoutError:
-                if self._has_sent_all or self.session.wire.written == sent:  # a long upload is progress
-                    raise
+            await self._wait(seconds)
         return self._response
+
+    async def _wait(self, seconds: float) -> None:
+        """A long upload is progress too."""
+        sent = self._sends
+        try:
+            await super()._wait(seconds)
+        except TimeoutError:
+            if self._sends == sent:
+                raise
 
     def on_block(self, block: http2_heads.Block) -> None:
         self.answered = True

@@ -112,7 +112,10 @@ class Wire(asyncio.Protocol):
 
     def write(self, data: bytes) -> None:
         if self.tls and data and not self.transport.is_closing():
-            self.tls.write(data)
+            try:
+                self.tls.write(data)
+            except ssl.SSLError:  # the peer has broken the session
+                self.abort()
             data = self._outgoing.read()
         self._send(data)
 

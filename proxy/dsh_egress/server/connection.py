@@ -52,14 +52,18 @@ class Connection:
                 await self._converse()
         finally:
             self._wire.close()
-            if self._link:
-                self._guard.gate.pool.keep(self._client, self._link)
+            self._give_back_link()
+
+    def _give_back_link(self) -> None:
+        if link := self._link:
+            self._link = None
+            self._guard.gate.pool.keep(self._client, link)
 
     async def _converse(self) -> None:
         client = ClientConnection(self._wire)
         try:
-            self._guard.config.snapshot.clients.admit(_address_of(self._peer.peername[0]))
             self._occupancy.require_room()
+            self._guard.config.snapshot.clients.admit(_address_of(self._peer.peername[0]))
             if not self._tunnel:
                 await self._requests(client)
             carries = await self._open(self._tunnel) if self._tunnel else None
@@ -84,7 +88,9 @@ class Connection:
             request = flow.request = await client.next_request()
             if not self._tunnel and (clients := self._guard.config.snapshot.clients).logins is not None:
                 login = request.headers.get("proxy-authorization", "").encode()
-                self._client = await clients.identify(self._client, login)
+                if (identified := await clients.identify(self._client, login)) != self._client:
+                    self._give_back_link()
+                self._client = identified
             targets.aim(request, self._tunnel)
             exchange = Exchange(self._guard, self._addons, self._occupancy, client, flow, self._link)
             if request.data.method == b"CONNECT" and not self._tunnel:

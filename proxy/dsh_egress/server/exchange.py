@@ -71,10 +71,21 @@ class Exchange:
         if streams:
             # A client that speaks HTTP/2 in the clear knows that the origin does.
             is_clear = tunnel is not None and not tunnel.tls
-            state.is_http2, state.needs_http2 = True, is_clear or "trailers" in self._flow.request.headers.get("te", "")
-            state.needs_http2 |= is_grpc(by_name(self._flow.request.data.headers.fields))
-            state.prefers_http2 = state.needs_http2 or streams > 1  # for one at a time, HTTP/1 takes less CPU
+            headers = by_name(self._flow.request.data.headers.fields)
+            state.is_http2, state.needs_http2 = True, is_clear or is_grpc(headers)
+            # For one request at a time, HTTP/1 takes less CPU.
+            state.prefers_http2 = state.needs_http2 or streams > 1 or b"trailers" in headers.get(b"te", b"")
         self._forward = Forward(self._guard, self._flow, self._link, not self._occupancy.is_draining)
+        try:
+            await self._see_through()
+        except BaseException:
+            if link := self._forward.link:
+                link.release()
+            raise
+        return self._forward.link
+
+    async def _see_through(self) -> None:
+        state = self._state
         try:
             await self._unless_revoked(self._carry())
         except Exception as error:
@@ -85,7 +96,7 @@ class Exchange:
                 self._grace.cancel()
             if state.is_refused and state.status is None:
                 self._send_refusal()
-            elif state.is_refused and not state.is_finished and state.is_http2 and is_grpc(state.headers):
+            elif state.is_refused and not state.is_finished and state.is_grpc:
                 self._client.send(None, b"", True, grpc_status(state.verdict))
             elif not state.is_finished:
                 self._client.cut()
@@ -94,7 +105,6 @@ class Exchange:
         if not state.is_finished and "error" in self._addons:
             self._flow.error = self._flow.error or flows.Error(state.verdict.why or "the connection ended")
             await self._addons.run("error", self._flow)
-        return self._forward.link
 
     async def _unless_revoked(self, work: Awaitable[None]) -> None:
         task = asyncio.current_task()
@@ -184,16 +194,19 @@ class Exchange:
     async def _upload(self, scanner: Scanner | None) -> Parts:
         client = self._client
         self._continue()
-        while not client.done:
+        is_last = False  # under HTTP/2, `client.done` can change during any wait
+        while not is_last:
             may_pause = scanner is not None and scanner.holds_by_chance
             try:
                 data = await client.read(_PAUSE_SECONDS if may_pause else limits.STALL_SECONDS)
             except TimeoutError:
-                if not (scanner and may_pause):
+                if scanner and may_pause:
+                    yield scanner.release(), False
+                elif not (self._state.is_grpc and self._state.status):  # a call that only listens goes by its answer
                     raise
-                yield scanner.release(), False
             else:
-                yield await scanner.feed(data, client.done) if scanner else data, client.done
+                is_last = client.done
+                yield await scanner.feed(data, is_last) if scanner else data, is_last
 
     def _continue(self) -> None:
         if self._state.headers.get(b"expect", b"").lower() == b"100-continue" and self._state.status is None:
@@ -230,7 +243,7 @@ class Exchange:
             raise origin_fault() from None
         if response is not origins and response.raw_content is not None:
             await self._answer_whole()
-        elif "response" in self._addons and not (response.stream or is_event_stream(response) or state.needs_http2):
+        elif "response" in self._addons and not _must_stream(response):
             response.data.content = await read_response(self._guard, state, origin, data)
             await self._answer_whole()
         else:
@@ -264,8 +277,12 @@ class Exchange:
                 break
             await client.drain()
             head, data = None, await origin.read(limits.STALL_SECONDS)
-        if not (client.done or state.needs_http2):  # a gRPC call is over once it has its status
+        if not (client.done or state.is_grpc):  # a gRPC call is over once it has its status
             await self._forward.finish_upload()
         state.is_finished = True
         if "response" in self._addons:
             await self._addons.run("response", self._flow)
+
+
+def _must_stream(response: http.Response) -> bool:
+    return bool(response.stream) or is_event_stream(response) or is_grpc(by_name(response.data.headers.fields))

@@ -25,18 +25,18 @@ class Occupancy:
 
     def add(self, task: asyncio.Task[None]) -> None:
         """`task` serves one connection, and closes it when cancelled."""
-        if len(self._tasks) >= self._most and self._idle_since:  # silent clients must not lock out working ones
-            oldest = next(iter(self._idle_since))
-            self._remove(oldest)
-            oldest.cancel()
         self._tasks.add(task)
         self._metrics.set_connections(len(self._tasks))
         task.add_done_callback(self._remove)
 
     def require_room(self) -> None:
-        if len(self._tasks) + self.streams > self._most:
-            why = f"The proxy is at its limit of {self._most} connections; try again soon."
-            raise Refused.because(Reason.LIMIT_EXCEEDED, why)
+        """Idle connections are closed to make it, so that silent clients cannot lock out working ones."""
+        while len(self._tasks) + self.streams > self._most:
+            if not (oldest := next(iter(self._idle_since), None)):
+                why = f"The proxy is at its limit of {self._most} connections; try again soon."
+                raise Refused.because(Reason.LIMIT_EXCEEDED, why)
+            self._remove(oldest)
+            oldest.cancel()
 
     def set_idle(self, task: asyncio.Task[None]) -> None:
         self._idle_since[task] = time.monotonic()

@@ -44,15 +44,16 @@ class Streams:
             await self._session.run()
         finally:
             self._become_busy()
-            if self._session.last_accepted is None:
-                self._session.go_away()
+            self._occupancy.streams -= len(self._tasks)
             for task in self._tasks:
                 task.remove_done_callback(self._end)
                 task.cancel()
-            await asyncio.gather(*self._tasks, return_exceptions=True)
-            self._occupancy.streams -= len(self._tasks)
             if self._link:
                 self._guard.gate.pool.keep(self._client, self._link)
+                self._link = None
+            if self._session.last_accepted is None:
+                self._session.go_away()
+            await asyncio.gather(*self._tasks, return_exceptions=True)
 
     def _begin(self, stream: ClientStream) -> None:
         self._become_busy()
@@ -84,6 +85,7 @@ class Streams:
             with contextlib.suppress(OSError):
                 await self._exchange(stream)
                 await stream.drain()
+                await stream.discard_upload()
         finally:
             stream.close()
 
@@ -102,7 +104,7 @@ class Streams:
         last, self._link = self._link, None
         exchange = Exchange(self._guard, self._addons, self._occupancy, stream, flow, last)
         if link := await exchange.run(self._client, self._tunnel, self._most_at_once):
-            if self._link or self._most_at_once > 1:
+            if self._link or self._most_at_once > 1 or self._session.is_over:
                 self._guard.gate.pool.keep(self._client, link)
             else:
                 self._link = link
