@@ -29,10 +29,10 @@ def grpc_origin(world, origins_ca):
         "One": grpc.unary_unary_rpc_method_handler(lambda request, context: request),
         "Watch": grpc.stream_stream_rpc_method_handler(watch),
         "Count": grpc.stream_stream_rpc_method_handler(count),
-        "Chat": grpc.stream_stream_rpc_method_handler(lambda requests, context: requests),
+        "chat": grpc.stream_stream_rpc_method_handler(lambda requests, context: requests),
         "Quiet": grpc.unary_stream_rpc_method_handler(lambda request, context: (time.sleep(x) or b"x" for x in (0, 2))),
     }
-    server = grpc.server(ThreadPoolExecutor(20), [grpc.method_handlers_generic_handler("Echo", handlers)])
+    server = grpc.server(ThreadPoolExecutor(20), [grpc.method_handlers_generic_handler("test.Echo", handlers)])
     leaf = origins_ca.issue_cert("good.test", "api.deepseek.com")
     pair = leaf.private_key_pem.bytes(), leaf.cert_chain_pems[0].bytes()
     world.origin = SimpleNamespace(port=server.add_secure_port("127.0.0.1:0", grpc.ssl_server_credentials([pair])))
@@ -42,7 +42,7 @@ def grpc_origin(world, origins_ca):
 
 
 def call(client, method, host="good.test", end=True):
-    return client.send(head(f"/Echo/{method}", "POST", host, GRPC), message(b"x"), end)
+    return client.send(head(f"/test.Echo/{method}", "POST", host, GRPC), message(b"x"), end)
 
 
 def test_calls_after_a_silence_do_not_flood_the_server_with_pings(world, grpc_origin):
@@ -52,7 +52,7 @@ def test_calls_after_a_silence_do_not_flood_the_server_with_pings(world, grpc_or
     time.sleep(1.2)
     for _ in range(8):
         numbers.append(number := client.h2.get_next_available_stream_id())
-        client.h2.send_headers(number, head("/Echo/One", "POST", more=GRPC))
+        client.h2.send_headers(number, head("/test.Echo/One", "POST", more=GRPC))
         client.h2.send_data(number, message(b"x"), end_stream=True)
     client.flush()
     assert [client.outcome(number).trailers.get("grpc-status") for number in numbers] == ["0"] * 9
@@ -78,7 +78,7 @@ def test_call_lives_while_only_the_client_speaks(world, grpc_origin, monkeypatch
 
 def test_model_api_may_answer_before_the_call_has_ended(world, grpc_origin):
     client = Client(world.start(""), "api.deepseek.com")
-    seen = client.streams[call(client, "Chat", "api.deepseek.com", end=False)]
+    seen = client.streams[call(client, "chat", "api.deepseek.com", end=False)]
     client.until(lambda: seen.body or seen.has_ended)
     assert seen.body == message(b"x")
 

@@ -153,3 +153,8 @@ def test_field_that_only_http1_overlooks_is_dropped(world, origin, answer):
     origin.routes["/"] = raw(b"HTTP/1.1 %s\r\n\r\n" % answer)
     headers = Client(world.start("")).ask(head()).headers
     assert headers in ({":status": "204"}, {":status": "200", "content-length": "0"})
+
+
+def test_trailers_survive_an_addon_that_reads_the_response(world, h2_origin):
+    client = Client(world.start("", addon=[world.write("look.py", "def response(flow):\n    pass\n")]))
+    assert client.outcome(client.send(head(more=TRAILERS))).trailers == {"x-trailer": "last"}

@@ -2,6 +2,8 @@
 
 import base64
 
+import pytest
+
 from tests.e2e.lab.client import ask, eventually, read_reply, send_request
 
 
@@ -76,6 +78,15 @@ def test_post_that_the_origin_has_read_is_never_repeated(world, origin):
         assert read_reply(sock).status == 502
     assert [request.path for request in origin.requests] == ["/", "/crash"]
     assert connections(origin) == 1
+
+
+@pytest.mark.parametrize(("query", "headers"), [("?_method=DELETE", {}), ("", {"X-HTTP-Method-Override": "POST"})])
+def test_send_that_is_spelt_get_is_never_repeated(world, origin, query, headers):
+    origin.routes["/crash"] = lambda handler: setattr(handler, "close_connection", True)
+    proxy = world.start("allow: [good.test]")
+    settled(proxy, "https://good.test/")
+    assert proxy.get(f"https://good.test/crash{query}", headers).status == 502
+    assert len(origin.requests) == 2
 
 
 def test_connection_stays_with_its_login_when_the_client_changes_login(world, origin):

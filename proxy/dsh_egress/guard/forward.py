@@ -44,15 +44,19 @@ class Forward:
         return self._upload is not None and not self._upload.done()
 
     @property
+    def _is_safe(self) -> bool:
+        """By its method, which nothing overrides."""
+        act = self._state.request.act
+        return self._flow.request.data.method in _SAFE_METHODS and act.size == 0 and not act.other_methods
+
+    @property
     def _changes_nothing(self) -> bool:
         """Silence does not prove that a request was lost, so no other kind is ever sent again because of it."""
-        return (
-            self._flow.request.data.method in _SAFE_METHODS or self._state.request.act.is_read or self._state.to_model
-        )
+        return self._is_safe or self._state.request.act.is_read or self._state.to_model
 
     async def ask(self, body: bytes, rest: Parts | None = None) -> tuple[http.Response, OriginStream]:
         """`rest` is given if `body` is only the start. Such a request cannot be repeated."""
-        is_safe = self._flow.request.data.method in _SAFE_METHODS
+        is_safe = self._is_safe
         may_use_idle = rest is None and (is_safe or (bool(body) and self._changes_nothing))
         gate, state = self._guard.gate, self._state
         for _ in range(_MOST_TRIES):
@@ -107,7 +111,7 @@ class Forward:
             link.http.send(None, body[:_SLICE], is_all)
         else:
             link.http.send(head, body[:_SLICE], is_all)
-        if not is_all:
+        if not is_all or (link.session and body):  # HTTP/2 may have to wait for its window
             self._upload = asyncio.create_task(self._send_rest(link, body, rest))
 
     async def _response(self, link: Link, can_repeat: bool, is_safe: bool) -> http.Response:
@@ -155,6 +159,7 @@ class Forward:
             await link.http.drain()
 
         try:
+            await link.http.drain()
             turn = Turn()  # `drain` does not wait while the origin keeps up
             for at in range(_SLICE, len(body), _SLICE):
                 await turn.before(_SLICE)

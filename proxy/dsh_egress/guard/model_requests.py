@@ -5,7 +5,7 @@ import re
 from dsh_egress.guard.state import FlowState
 
 _LIKE_JSON = re.compile(rb"(?:\xef\xbb\xbf)?(?:\s{0,4096}\{|\s{4096})")
-_GRPC_METHOD = re.compile(r"/(?:\w+\.)*[A-Z]\w*/[A-Z]\w*")
+_GRPC_METHOD = re.compile(r"/(?:\w+\.)+[A-Za-z]\w*/\w+")
 _A_FILE = re.compile(rb"(?i)multipart/|audio/|video/|image/|application/(x-)?(ndjson|jsonl|octet-stream|zip|pdf)")
 
 

@@ -16,7 +16,7 @@ from dsh_egress.guard.state import FlowState, Tunnel
 from dsh_egress.guard.websockets import relay_messages
 from dsh_egress.http.bodies import through
 from dsh_egress.http.grpc import is_grpc
-from dsh_egress.http.messages import by_name, is_event_stream, state_length
+from dsh_egress.http.messages import Fields, by_name, is_event_stream, state_length
 from dsh_egress.http.stream import ClientStream, OriginStream
 from dsh_egress.model import limits
 from dsh_egress.model.client import Client
@@ -46,7 +46,7 @@ class Exchange:
     ) -> None:
         self._guard, self._addons, self._occupancy, self._client, self._flow = guard, addons, occupancy, client, flow
         self._link = link
-        self._is_revoked = False
+        self._is_revoked = self._is_answered = False
         self._grace: asyncio.TimerHandle | None = None
 
     async def admit_tunnel(self, client: Client) -> bool:
@@ -202,7 +202,7 @@ class Exchange:
             except TimeoutError:
                 if scanner and may_pause:
                     yield scanner.release(), False
-                elif not (self._state.is_grpc and self._state.status):  # a call that only listens goes by its answer
+                elif self._is_answered or self._state.status is None:  # an answer under way has its own deadline
                     raise
             else:
                 is_last = client.done
@@ -215,6 +215,8 @@ class Exchange:
     def _on_client_end(self) -> None:
         """A client that has only closed its sending side may still want the answer, if that comes soon."""
         self._state.note_client_end()
+        if self._is_answered:  # the origin may still be reading what the client has sent
+            return
         if self._state.status is not None or self._client.is_gone:
             self._forward.abandon()
         elif not self._grace:
@@ -245,11 +247,11 @@ class Exchange:
             await self._answer_whole()
         elif "response" in self._addons and not _must_stream(response):
             response.data.content = await read_response(self._guard, state, origin, data)
-            await self._answer_whole()
+            await self._answer_whole(origin.trailers)
         else:
             await self._stream(response, origin, data)
 
-    async def _answer_whole(self) -> None:
+    async def _answer_whole(self, trailers: Fields = ()) -> None:
         flow, state = self._flow, self._state
         await self._addons.run("response", flow)
         if state.is_refused or flow.error or not (response := flow.response):
@@ -261,9 +263,9 @@ class Exchange:
             if at:
                 await self._client.drain()
                 await turn.before(SLICE)
-            self._client.send(None if at else response, body[at : at + SLICE], at + SLICE >= len(body))
+            self._client.send(None if at else response, body[at : at + SLICE], at + SLICE >= len(body), trailers)
             state.bytes_in = min(len(body), at + SLICE)
-        state.is_finished = True
+        await self._finish(response)
 
     async def _stream(self, response: http.Response, origin: OriginStream, data: bytes) -> None:
         client, state = self._client, self._state
@@ -277,11 +279,16 @@ class Exchange:
                 break
             await client.drain()
             head, data = None, await origin.read(limits.STALL_SECONDS)
-        if not (client.done or state.is_grpc):  # a gRPC call is over once it has its status
-            await self._forward.finish_upload()
-        state.is_finished = True
+        await self._finish(response)
         if "response" in self._addons:
             await self._addons.run("response", self._flow)
+
+    async def _finish(self, response: http.Response) -> None:
+        """A gRPC call is over once it has its status, and an origin that has said no may have stopped reading."""
+        self._is_answered = True
+        if not self._state.is_grpc and (response.data.status_code < 300 or not self._client.done):
+            await self._forward.finish_upload()
+        self._state.is_finished = True
 
 
 def _must_stream(response: http.Response) -> bool:
