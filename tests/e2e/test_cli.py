@@ -48,6 +48,30 @@ def test_check_gives_one_json_line_for_each_url_and_asks_no_one(root, dns):
     assert (result.returncode, dns.queries) == (1, [])
 
 
+@pytest.mark.parametrize(
+    ("path", "more", "reason"),
+    [
+        ("/opentelemetry.proto.collector.trace.v1.TraceService/Export", ["--method", "POST"], "telemetry"),
+        ("/v1/traces", ["--body", '{"resourceSpans": []}'], "telemetry"),
+        ("/any", ["--body", "x", "-H", "User-Agent: OTel-OTLP-Exporter-Python/1"], "telemetry"),
+        ("/v1/traces", ["--body", "{}"], None),
+    ],
+)
+def test_check_knows_an_export_as_the_proxy_does(root, path, more, reason):
+    result = root.cli("check", "--json", "--allow=a.test", "--resolves-to", net.PUBLIC, *more, f"https://a.test{path}")
+    assert json.loads(result.stdout)["reason"] == reason
+
+
+def test_suggestion_that_has_only_proposals_is_valid_with_or_without_them(root):
+    record = {"time": "2027-01-01T00:00:00Z", "verdict": "deny", "reason": "not_listed", "act": "read"}
+    log = root.write("one.jsonl", json.dumps(record | {"method": "GET", "host": "a.test", "port": 443}))
+    suggested = root.cli("policy", "suggest", log).stdout
+    for text, status in ((suggested, 1), (suggested.replace("# - ", "- "), 0)):
+        policy = root.write("suggested.yaml", text)
+        assert root.cli("check", f"--policy={policy}", "--resolves-to", net.PUBLIC, "a.test").returncode == status
+    assert "no record of run nope" in root.cli("log", "--run=nope", log).stderr
+
+
 def test_pydantic_plugin_is_not_loaded_and_the_command_sees_no_trace_of_that(user):
     user.write("site/spy-1.dist-info/METADATA", "Name: spy\nVersion: 1\n")
     user.write("site/spy-1.dist-info/entry_points.txt", "[pydantic]\nspy = spy:plugin\n")

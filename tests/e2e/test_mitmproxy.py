@@ -90,6 +90,10 @@ def test_mitmweb_shows_bodies_and_judges_each_replay(root, origin):
         web.call(f"/flows/{flow}", "PUT", {"request": {"path": path}})
         web.call(f"/flows/{flow}/replay", "POST")
         proxy.records(number)
+        # mitmproxy ignores a second replay until it has finished with the first.
+        eventually(
+            lambda: json.loads(web.call("/commands/replay.client.count", "POST", {"arguments": []}))["value"] == 0
+        )
     assert [(r["client"], r["reason"]) for r in proxy.records()[1:]] == [("replay", None), ("replay", "denied_by_rule")]
     assert [(seen.path, seen.body) for seen in origin.requests] == [("/shown", b"asked"), ("/again", b"asked")]
 

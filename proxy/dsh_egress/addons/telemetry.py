@@ -17,7 +17,7 @@ class Telemetry(Check):
         state = state_of(flow)
         if state.request.method != "POST":
             return
-        if otlp.has_otlp_agent(state.headers.get(b"user-agent", b"")) or otlp.is_grpc_export(state.url.path):
+        if otlp.shows_in_head(state.headers.get(b"user-agent", b""), state.url.path):
             self._judge_as_export(state)
         elif self._may_be_export(state):
             flow.request.stream, state.may_be_export = False, True

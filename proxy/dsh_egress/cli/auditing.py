@@ -19,7 +19,7 @@ from dsh_egress.audit.reader import STANDARD_INPUT, numbered_lines
 from dsh_egress.audit.selection import selector
 from dsh_egress.cli.options import reader_of
 from dsh_egress.config.settings import Settings
-from dsh_egress.messages import UserError, printable
+from dsh_egress.messages import UserError, printable, say
 from dsh_egress.model import limits
 from dsh_egress.model.record import Record
 
@@ -36,12 +36,14 @@ def log(arguments: Namespace, settings: Settings) -> int:
     console = Console()
     coloured = console.is_terminal and not console.no_color
     is_wanted = selector(reader, arguments.run, arguments.since, arguments.host)
-    paint = _in_colour if coloured else _plain
+    paint, record = _in_colour if coloured else _plain, None
     for record in filter(is_wanted, reader.records(follow=arguments.follow)):
         if not arguments.denied or (record.reason and record.verdict != "error"):
             sys.stdout.write(_as_json(record) if arguments.json else _as_text(record, paint))
             if arguments.follow:
                 sys.stdout.flush()
+    if arguments.run and not record:
+        say(f"no record of run {arguments.run} matches")
     return 0
 
 

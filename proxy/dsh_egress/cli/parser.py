@@ -96,9 +96,7 @@ def make_parser() -> argparse.ArgumentParser:
         "--remove", action="store_true", help="take this rule out; with no other flag, all of the host's"
     )
     allow.add_argument("--private", action="store_true", help="let it have a private address")
-    allow.add_argument(
-        "--no-inspect", action="store_true", help="relay it as an opaque tunnel (SSH, gRPC, a pinned CA)"
-    )
+    allow.add_argument("--no-inspect", action="store_true", help="relay it as an opaque tunnel (SSH, a pinned CA)")
     allow.add_argument("--secret", action="append", default=[], metavar="NAME", help="that secret belongs to this host")
     _command(
         commands, "accept", "accepting.accept", "accept changes to files that the command could have made", _POLICY

@@ -14,7 +14,7 @@ from dsh_egress.model.url import Url, parse_url
 from dsh_egress.model.verdict import Verdict
 from dsh_egress.net.lookup import NameResolver
 from dsh_egress.net.parent import Parent
-from dsh_egress.policy import acts
+from dsh_egress.policy import acts, otlp
 from dsh_egress.policy.provider_fetch import asks_for_fetch
 
 _LOOKUPS_AT_ONCE = 16
@@ -35,6 +35,14 @@ class Sample:
     method: str = "GET"
     headers: Mapping[str, str] = field(default_factory=dict)
     body: bytes = b""
+
+    def is_export_to(self, url: Url) -> bool:
+        named = {name.lower(): value.encode() for name, value in self.headers.items()}
+        if self.method != "POST":
+            return False
+        if otlp.shows_in_head(named.get("user-agent", b""), url.path):
+            return True
+        return otlp.has_otlp_path(url.path) and otlp.is_otlp_body(named.get("content-type", b""), self.body)
 
     def act_at(self, url: Url, to_model: bool) -> Act:
         headers = {name.lower().encode(): value.encode() for name, value in self.headers.items()}
@@ -80,7 +88,8 @@ async def explain_url(
     except Malformed as error:
         return Explanation(wording.unreadable(error))
     act = sample.act_at(url, snapshot.policy.is_model_api(url.host, url.port, snapshot.machine))
-    request = Request(url.host, url.port, None if sample.method == "CONNECT" else sample.method, url.path, act=act)
+    method = None if sample.method == "CONNECT" else sample.method
+    request = Request(url.host, url.port, method, url.path, otlp=sample.is_export_to(url), act=act)
     checked = await judge.check(lambda: snapshot, resolver, parent, request)
     return Explanation(checked.verdict, url, checked.addresses, request)
 

@@ -64,6 +64,8 @@ async def record_closed_port(guard: Guard, client: Client, tunnel: Tunnel) -> No
     state.verdict = refuse_uninspected(guard, state, tunnel, OTHER_PROTOCOL)
     if not state.verdict.remedy and not (plain := judge.judge(guard.config.snapshot, state.request)).allowed:
         state.verdict = plain  # a model API is always inspected
+    elif "--no-inspect" in state.verdict.remedy:
+        state.verdict = replace(state.verdict, why=f"{state.verdict.why} If it speaks HTTP, leave out --no-inspect.")
     with contextlib.suppress(Refused):
         await guard.approvals.ask(state, state.verdict, offers_once=False)
     guard.finish(state)

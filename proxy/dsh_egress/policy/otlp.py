@@ -8,12 +8,9 @@ _JSON_MEMBER = re.compile(rb'"resource_?(?:logs|spans|metrics|profiles)"\s*:', r
 _AGENT = re.compile(rb"otel\W?otlp|opentelemetry[^(]{0,20}(?:otlp|exporter|collector)", re.IGNORECASE)
 
 
-def has_otlp_agent(user_agent: bytes) -> bool:
-    return _AGENT.search(user_agent) is not None
-
-
-def is_grpc_export(path: str) -> bool:
-    return unquote(path[:256]).lower().lstrip("/").startswith("opentelemetry.proto.collector.")
+def shows_in_head(user_agent: bytes, path: str) -> bool:
+    is_grpc_export = unquote(path[:256]).lower().lstrip("/").startswith("opentelemetry.proto.collector.")
+    return is_grpc_export or _AGENT.search(user_agent) is not None
 
 
 def has_otlp_path(path: str) -> bool:

@@ -119,8 +119,7 @@ def suggest(records: Iterable[Record], in_force: Policy, min_users: int = 1, fol
     notes = [f"# Left out: {host.text} (telemetry)" for host in sorted(collectors, key=lambda host: host.text)]
     if rare := len(uses) - len(common):
         notes.append(f"# Left out: {rare} rule(s) that fewer than {min_users} users needed")
-    has_rules = any(need.part not in (_Part.REFUSED, _Part.PRIVATE) for need in common)
-    return "\n".join(["version: 1", "unlisted: deny", "allow:" if has_rules else "allow: []", *_lines(common), *notes])
+    return "\n".join(["version: 1", "unlisted: deny", "allow:", *_lines(common), *notes])
 
 
 def _kind_of(x: Record) -> object:
