@@ -37,3 +37,4 @@ with Rig() as rig:
     for name in chosen:
         for title, figures in ROWS[name](rig):
             print(f"{title}: " + ", ".join(f"{who} {figure:.3g}" for who, figure in figures.items()), flush=True)
+        rig.end_peers()

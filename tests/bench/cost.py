@@ -68,6 +68,9 @@ def upload(rig):
     names = INSPECTING[:-1]  # Squid breaks off an upload of this size
     figures = cpu_per(rig, names, lambda p: curl(rig, p, "https://www.bench.test/sink", 256 * MIB, *flags), 0.25)
     yield "Inspected upload, CPU s per GiB (only ours scans it)", figures
+    path.write_bytes(model_request(256 * MIB)[: 256 * MIB])
+    figures = cpu_per(rig, names, lambda p: curl(rig, p, "https://www.bench.test/sink", 256 * MIB, *flags), 0.25)
+    yield "The same for source code", figures
 
 
 def request(rig):

@@ -7,7 +7,6 @@ import shutil
 import subprocess
 import tempfile
 from dataclasses import dataclass
-from functools import cache
 from pathlib import Path
 
 import trustme
@@ -84,6 +83,7 @@ class Rig:
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
         self._scratch = Path(tempfile.mkdtemp(prefix="dsh-egress-bench-", dir="/var/tmp"))
         self._scratch.chmod(0o755)
+        self._peers = {}
         self.network, self.ca = net.Network(self._scratch), trustme.CA()
         net.mount("-t", "tmpfs", "tmpfs", "/dev/shm")
         self.home, self.roots = self._scratch / "home", self._scratch / "roots.pem"
@@ -117,8 +117,17 @@ class Rig:
         subprocess.run(["umount", "--lazy", self.www, self._scratch / "etc-layer"])
         shutil.rmtree(self._scratch)
 
-    @cache  # noqa: B019
     def peer(self, name):
+        return self._peers.get(name) or self._peers.setdefault(name, self._start_peer(name))
+
+    def end_peers(self):
+        """Squid's cost depends on what it has carried before, so each row starts its own."""
+        while self._peers:
+            process = self._peers.popitem()[1].process
+            process.kill()
+            process.wait()
+
+    def _start_peer(self, name):
         account, port = self.account, free_port()
         if name.startswith("dsh-egress"):
             served = account.serve(

@@ -212,3 +212,16 @@ def test_secret_split_between_two_strings_is_marked_in_both():
     tripwire, body = wire(b"abc4efgh7j01x34y6789"), b'["x abc4efgh7j", "01x34y6789 y"]'
     first, second = json.loads(redacted(tripwire, body))
     assert (first[:9], second[-3:], "01x3" in second) == ("x [secret", "] y", False)
+
+
+@pytest.mark.parametrize("size", [100, 16_384, 300_000])
+def test_piece_of_any_size_keeps_only_the_start_of_a_secret_once_the_client_pauses(size):
+    secret = b"pw-9d2c4b6a8e1f3057c8b7a6d5"
+
+    async def send(ending):
+        scanner = UploadScanner(wire(secret), "", None, LookupError)
+        sent = await scanner.feed(b"." * size + ending, False)
+        return sent + scanner.release() if scanner.holds_by_chance else sent
+
+    assert asyncio.run(send(secret[:2])) == b"." * size + secret[:2]
+    assert asyncio.run(send(secret[:14])) == b"." * size

@@ -15,6 +15,7 @@ from dsh_egress.secrets.spelling import PAD, encodings, without_written_blanks
 
 _LAYERS = 2
 _WINDOW = 1600  # the longest token, in hex twice
+_WRITTEN_LINE_END = re.compile(rb"\\[nr]")
 _BASE64_RUN = re.compile(rb"[A-Za-z0-9+/]{32,}")
 _HEX_RUN = re.compile(rb"[0-9A-Fa-f]{48,}")
 _STANDARD_ALPHABET = bytes.maketrans(b"-_", b"+/")
@@ -41,7 +42,7 @@ def tokens_in(text: bytes, layers: int = _LAYERS) -> Iterator[tuple[Shape, bytes
     """`text` has its escapes undone."""
     if _SHORTEST_TOKEN not in text.translate(_TEXT_OR_NOT):  # as in most compressed data
         return
-    joined = text.replace(b"\\n", b"").replace(b"\\r", b"").translate(None, PAD + b"\r\n\\")
+    joined = _WRITTEN_LINE_END.sub(b"", text).translate(None, PAD + b"\r\n\\")
     matches = _automaton().find_matches_as_indexes(joined, overlapping=True)
     if not matches:
         return

@@ -9,6 +9,7 @@ LONGEST_ESCAPE = len("%255Cu0041")
 UNFINISHED_ESCAPE = re.compile(rb"(?:%(?:25)?[0-9A-Fa-f]?|\\(?:u0{0,2}[0-9A-Fa-f]?)?)\Z")
 
 _PERCENT = re.compile(rb"(%(?:25)?[0-9A-Fa-f]{2})")
+_WRITTEN_BLANK = re.compile(rb"\\[nrt]")
 _UNICODE = re.compile(rb"(\\u00[0-9A-Fa-f]{2})")
 
 
@@ -33,7 +34,7 @@ def unescape(data: bytes) -> bytes:
 
 def without_written_blanks(data: bytes) -> bytes:
     """The length stays the same."""
-    return data.replace(b"\\n", b"  ").replace(b"\\r", b"  ").replace(b"\\t", b"  ")
+    return _WRITTEN_BLANK.sub(b"  ", data)
 
 
 def encodings(value: bytes) -> list[bytes]:

@@ -11,6 +11,7 @@ from dsh_egress.secrets.tripwire import Exempt, Tripwire
 from dsh_egress.turns import SLICE, Turn
 
 _CODING_LAG = 256 * limits.KIB  # a decoder may say nothing until a block ends; zstd's are up to 128 KiB
+_BULK = 16 * limits.KIB
 _CHANCE = 4  # nearly any text ends in a character or three that some secret starts with
 
 
@@ -32,7 +33,7 @@ class UploadScanner:
         self._decoder = Decoder(content_encoding, limits.EXPANSION)
         self._sent_tail = self._decoded_tail = self._held = b""
         self.holds_by_chance = False
-        """What is held back is too short to mean anything, and may go if the client pauses."""
+        """Some of what is held back may mean nothing, and can go if the client pauses."""
         self._turn = Turn()
 
     def begin_part(self, content_encoding: str) -> None:
@@ -52,21 +53,29 @@ class UploadScanner:
     async def feed(self, data: bytes, last: bool) -> bytes:
         """Scan the next bytes, and return those that may now leave."""
         await self.scan(data)
-        data = self._held + data
+        self._held += data
+        self.holds_by_chance = False
         if last:
-            keep = 0
-        elif self._decoder:
-            keep = _CODING_LAG
-        else:
-            keep, characters = self._tripwire.unfinished(self._sent_tail)
-            self.holds_by_chance = keep > 0 and characters < _CHANCE
-        cut = max(0, len(data) - keep)
-        self._held = data[cut:]
-        return data[:cut]
+            return self._all_but(0)
+        if self._decoder:
+            return self._all_but(_CODING_LAG)
+        if len(data) >= _BULK:  # more is sure to follow, so a close look at its end can wait for a pause
+            self.holds_by_chance = True
+            return self._all_but(self._tripwire.reach)
+        keep, characters = self._tripwire.unfinished(self._sent_tail)
+        self.holds_by_chance = keep > 0 and characters < _CHANCE
+        return self._all_but(keep)
 
     def release(self) -> bytes:
-        held, self._held, self.holds_by_chance = self._held, b"", False
-        return held
+        """What may leave now that the client has paused."""
+        keep, characters = self._tripwire.unfinished(self._sent_tail)
+        self.holds_by_chance = False
+        return self._all_but(keep if characters >= _CHANCE else 0)
+
+    def _all_but(self, keep: int) -> bytes:
+        cut = max(0, len(self._held) - keep)
+        data, self._held = self._held[:cut], self._held[cut:]
+        return data
 
     async def _scan(self, tail: bytes, data: bytes) -> bytes:
         """Returns the end of the text, to go before what comes next."""
