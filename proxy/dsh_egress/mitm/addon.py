@@ -24,6 +24,7 @@ from dsh_egress.model.host import Host
 from dsh_egress.net.authority import Authority, leaf_host
 from dsh_egress.server.listening import last_call, turn_away
 from dsh_egress.server.proxy import Proxy
+from dsh_egress.turns import SLICE
 
 NAME = "dsh-egress"
 _LAST_HOOK = "_dsh_egress_last_hook"
@@ -152,7 +153,12 @@ class First:
             if response and state_of(flow).status is not None:  # the client has it already
                 scrub.scrub_message(response, tripwire)
 
-        await in_thread(sum(len(part.raw_content or b"") for part in (flow.request, response) if part), clean)
+        parts = [part for part in (flow.request, response) if part and part.raw_content]
+        size = sum(len(part.raw_content or b"") for part in parts)
+        if size > SLICE or any("content-encoding" in part.headers for part in parts):
+            await in_thread(size, clean)
+        else:
+            clean()
 
     error = response
 
