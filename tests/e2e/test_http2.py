@@ -1,6 +1,5 @@
 """Real HTTP/2 clients, inspected."""
 
-import contextlib
 import threading
 from pathlib import Path
 
@@ -10,7 +9,7 @@ from h2.settings import SettingCodes
 from tests.e2e.lab import network as net
 from tests.e2e.lab.client import eventually
 from tests.e2e.lab.machine import accepts
-from tests.e2e.test_limits import two_gib
+from tests.e2e.lab.origin import two_gib_until_held_back
 from tests.inprocess.http2 import Client, head
 from tests.planted import value
 
@@ -62,15 +61,7 @@ def test_curl_is_shown_the_refusal_of_a_large_upload(user, origin):
 
 @pytest.mark.parametrize("window", [1 << 16, (1 << 31) - 1], ids=["its window shuts", "its socket fills"])
 def test_stalled_reader_of_two_gib_holds_the_origin_back(root, origin, window):
-    held_back = threading.Event()
-
-    def route(handler):
-        handler.connection.settimeout(1)
-        with contextlib.suppress(TimeoutError):
-            return two_gib(handler)
-        return held_back.set()
-
-    origin.routes["/down"] = route
+    origin.routes["/down"] = two_gib_until_held_back(held_back := threading.Event())
     client = Client(proxy := root.serve())
     client.h2.update_settings({SettingCodes.INITIAL_WINDOW_SIZE: window})
     client.h2.increment_flow_control_window(window - 65535)

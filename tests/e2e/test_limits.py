@@ -16,7 +16,7 @@ import zstandard
 from tests.e2e.lab import network as net
 from tests.e2e.lab import streams
 from tests.e2e.lab.client import ask, eventually, read_reply, read_to_end, read_until, start_reply
-from tests.e2e.lab.origin import reads_body, server_context
+from tests.e2e.lab.origin import reads_body, server_context, two_gib, two_gib_until_held_back
 from tests.e2e.lab.websocket import echo_websocket, open_websocket
 
 MIB = 1 << 20
@@ -56,12 +56,6 @@ def two_spares(origin):
     return eventually(ready)
 
 
-def two_gib(handler):
-    handler.start(200, {"Content-Length": 2048 * MIB})
-    for _ in range(2048):
-        handler.wfile.write(bytes(MIB))
-
-
 def test_huge_download_and_upload_keep_memory_flat(armed, origin):
     origin.routes["/down"] = two_gib
     origin.routes["/up"] = reads_body(lambda handler: handler.reply(b"%d" % sum(map(len, handler.pieces()))))
@@ -73,15 +67,7 @@ def test_huge_download_and_upload_keep_memory_flat(armed, origin):
 
 @pytest.mark.parametrize("host", ["good.test", "opaque.test"])
 def test_stalled_reader_holds_the_origin_back(armed, origin, roots, host):
-    held_back = threading.Event()
-
-    def route(handler):
-        handler.connection.settimeout(1)
-        with contextlib.suppress(TimeoutError):
-            return two_gib(handler)
-        return held_back.set()
-
-    origin.routes["/down"] = route
+    origin.routes["/down"] = two_gib_until_held_back(held_back := threading.Event())
     with armed.tls(host, ca_file=roots if host == "opaque.test" else None) as sock:
         sock.sendall(f"GET /down HTTP/1.1\r\nHost: {host}\r\n\r\n".encode())
         assert held_back.wait(60)

@@ -42,10 +42,6 @@ async def quick_pass[Result](size: int, work: Callable[[], Result]) -> Result:
     return work() if size <= _THREAD_BYTES else await in_thread(size, work)
 
 
-async def joined(parts: list[bytes], size: int) -> bytes:
-    return await quick_pass(size, lambda: b"".join(parts))
-
-
 async def decoded_body(flow: http.HTTPFlow) -> bytes:
     """Unlike `flow.request.content`, this has a cap."""
     state = state_of(flow)

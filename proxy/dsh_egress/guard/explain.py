@@ -36,16 +36,19 @@ class Sample:
     headers: Mapping[str, str] = field(default_factory=dict)
     body: bytes = b""
 
+    def _headers_by_name(self) -> dict[bytes, bytes]:
+        return {name.lower().encode(): value.encode() for name, value in self.headers.items()}
+
     def is_export_to(self, url: Url) -> bool:
-        named = {name.lower(): value.encode() for name, value in self.headers.items()}
         if self.method != "POST":
             return False
-        if otlp.shows_in_head(named.get("user-agent", b""), url.path):
+        headers = self._headers_by_name()
+        if otlp.shows_in_head(headers.get(b"user-agent", b""), url.path):
             return True
-        return otlp.has_otlp_path(url.path) and otlp.is_otlp_body(named.get("content-type", b""), self.body)
+        return otlp.has_otlp_path(url.path) and otlp.is_otlp_body(headers.get(b"content-type", b""), self.body)
 
     def act_at(self, url: Url, to_model: bool) -> Act:
-        headers = {name.lower().encode(): value.encode() for name, value in self.headers.items()}
+        headers = self._headers_by_name()
         headers[b"content-length"] = b"%d" % len(self.body)
         is_json = self.body.lstrip()[:1] in (b"{", b"[")
         kind = headers.get(b"content-type", b"application/json" if is_json else b"application/x-www-form-urlencoded")

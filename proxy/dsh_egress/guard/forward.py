@@ -13,13 +13,13 @@ from dsh_egress.http.stream import HeadTooLarge, OriginStream
 from dsh_egress.model import limits
 from dsh_egress.model.host import Malformed
 from dsh_egress.model.verdict import Reason, Refused
+from dsh_egress.policy.acts import READ_METHODS
 from dsh_egress.turns import Turn
 
 type Parts = AsyncIterator[tuple[bytes, bool]]
 """The checked parts of a body, each with whether it is the last."""
 
 _SLICE = 256 * limits.KIB
-_SAFE_METHODS = frozenset({b"GET", b"HEAD", b"OPTIONS"})
 _CONNECTION_LOGINS = (b"ntlm ", b"negotiate ")
 _MOST_TRIES = 4
 _SILENT_SECONDS, _SILENT_ROUND_TRIPS = 1, 4  # TCP has sent the request again by then, more than once
@@ -46,8 +46,8 @@ class Forward:
     @property
     def _is_safe(self) -> bool:
         """By its method, which nothing overrides."""
-        act = self._state.request.act
-        return self._flow.request.data.method in _SAFE_METHODS and act.size == 0 and not act.other_methods
+        request = self._state.request
+        return request.method in READ_METHODS and request.act.size == 0 and not request.act.other_methods
 
     @property
     def _changes_nothing(self) -> bool:
@@ -56,8 +56,7 @@ class Forward:
 
     async def ask(self, body: bytes, rest: Parts | None = None) -> tuple[http.Response, OriginStream]:
         """`rest` is given if `body` is only the start. Such a request cannot be repeated."""
-        is_safe = self._is_safe
-        may_use_idle = rest is None and (is_safe or (bool(body) and self._changes_nothing))
+        may_use_idle = rest is None and (self._is_safe or (bool(body) and self._changes_nothing))
         gate, state = self._guard.gate, self._state
         for _ in range(_MOST_TRIES):
             last, self.link = self.link, None
@@ -68,10 +67,11 @@ class Forward:
                 gate.spares.note_use(state.url.origin, state.client)
             link.is_logged_in |= state.headers.get(b"authorization", b"").lower().startswith(_CONNECTION_LOGINS)
             try:
-                if link.session and not (link.is_fresh or (is_safe and rest is None) or await link.session.is_alive()):
+                needs_proof = not (link.is_fresh or (self._is_safe and rest is None))
+                if link.session and needs_proof and not await link.session.is_alive():
                     raise _Stale
                 self._send(link, body, rest)
-                return await self._response(link, rest is None, is_safe), link.http
+                return await self._response(link, rest is None), link.http
             except _Stale:
                 await self._stop_upload()
                 link.http.abort()
@@ -114,8 +114,8 @@ class Forward:
         if not is_all or (link.session and body):  # HTTP/2 may have to wait for its window
             self._upload = asyncio.create_task(self._send_rest(link, body, rest))
 
-    async def _response(self, link: Link, can_repeat: bool, is_safe: bool) -> http.Response:
-        origin, name = link.http, self._state.url.host.text
+    async def _response(self, link: Link, can_repeat: bool) -> http.Response:
+        origin, name, is_safe = link.http, self._state.url.host.text, self._is_safe
         may_be_stale = can_repeat and not link.is_fresh and (is_safe or not link.session)
         try:
             if may_be_stale and self._changes_nothing and (response := await self._prompt_response(link)):

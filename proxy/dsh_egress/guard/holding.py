@@ -1,6 +1,6 @@
 """Reads a body whole, under the cap on held bodies."""
 
-from dsh_egress.guard.body import joined
+from dsh_egress.guard.body import quick_pass
 from dsh_egress.guard.forward import origin_fault
 from dsh_egress.guard.guard import Guard
 from dsh_egress.guard.state import FlowState
@@ -28,7 +28,7 @@ async def read_whole(
         size += len(part)
         if size > SLICE and not stream.done:
             await turn.before(len(part))
-    return await joined(parts, size)
+    return await quick_pass(size, lambda: b"".join(parts))
 
 
 async def read_response(guard: Guard, state: FlowState, origin: Stream, start: bytes = b"") -> bytes:

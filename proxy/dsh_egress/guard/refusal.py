@@ -8,7 +8,7 @@ from mitmproxy import http
 
 from dsh_egress import diagnostics
 from dsh_egress.config.clients import LOGIN_RULE
-from dsh_egress.guard.state import state_of
+from dsh_egress.guard.state import FlowState, state_of
 from dsh_egress.guard.wording import unreadable
 from dsh_egress.http import grpc
 from dsh_egress.http.messages import Fields
@@ -29,25 +29,30 @@ def refuse(flow: http.HTTPFlow, verdict: Verdict) -> None:
     if flow.websocket and flow.websocket.messages:
         flow.websocket.messages[-1].drop()
     elif state.status is None:
-        flow.response = http_refusal(verdict)
-        agent, message = state.headers.get(b"user-agent", b""), f"{message_of(verdict)} ({verdict.reason})"
-        if state.is_grpc:
-            flow.response = http.Response.make(
-                200, b"", [(b"content-type", b"application/grpc"), *grpc_status(verdict)]
-            )
-        elif agent.startswith(b"git/") or (
-            state.is_http2 and agent.startswith(b"Go-http-client/")
-        ):  # these show no other kind of body
-            flow.response.headers["Content-Type"] = "text/plain; charset=utf-8"
-            flow.response.text = f"{message}\n"
-        elif agent.startswith((b"npm/", b"yarn/")):  # these print `error` as it is
-            flow.response.text = json.dumps({"error": message})
+        flow.response = _as_its_client_shows(verdict, state)
+
+
+def _as_its_client_shows(verdict: Verdict, state: FlowState) -> http.Response:
+    if state.is_grpc:
+        return http.Response.make(200, b"", [(b"content-type", b"application/grpc"), *grpc_status(verdict)])
+    response, agent = http_refusal(verdict), state.headers.get(b"user-agent", b"")
+    is_go = state.is_http2 and agent.startswith(b"Go-http-client/")
+    if is_go or agent.startswith(b"git/"):  # these show no other kind of body
+        response.headers["Content-Type"] = "text/plain; charset=utf-8"
+        response.text = f"{_with_reason(verdict)}\n"
+    elif agent.startswith((b"npm/", b"yarn/")):  # these print `error` as it is
+        response.text = json.dumps({"error": _with_reason(verdict)})
+    return response
+
+
+def _with_reason(verdict: Verdict) -> str:
+    return f"{message_of(verdict)} ({verdict.reason})"
 
 
 def grpc_status(verdict: Verdict) -> Fields:
     code = grpc.RESOURCE_EXHAUSTED if verdict.reason is Reason.LIMIT_EXCEEDED else grpc.PERMISSION_DENIED
     code = grpc.UNAVAILABLE if verdict.reason in FAILURES else code
-    return grpc.status_fields(code, f"{message_of(verdict)} ({verdict.reason})")
+    return grpc.status_fields(code, _with_reason(verdict))
 
 
 def verdict_for(error: Exception) -> Verdict:

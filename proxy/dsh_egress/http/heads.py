@@ -16,13 +16,13 @@ from dsh_egress.http.stream import HeadTooLarge
 from dsh_egress.model import limits
 from dsh_egress.model.host import Malformed
 
-_TOKEN = rb"[!#$%&'*+.^_`|~0-9A-Za-z-]+"  # RFC 9110, section 5.6.2
+TOKEN = rb"[!#$%&'*+.^_`|~0-9A-Za-z-]+"  # RFC 9110, section 5.6.2
 _HEAD_END = re.compile(rb"\n\r?\n")
-_REQUEST_LINE = re.compile(rb"(%s) ([^\x00-\x20\x7f]+) (HTTP/1\.[01])(?=\r\n)" % _TOKEN)
+_REQUEST_LINE = re.compile(rb"(%s) ([^\x00-\x20\x7f]+) (HTTP/1\.[01])(?=\r\n)" % TOKEN)
 _ABSOLUTE_TARGET = re.compile(rb"([A-Za-z][A-Za-z0-9+.-]*)://([^/?#]*)(.*)")
 _STATUS_LINE = re.compile(rb"(HTTP/1\.[01]) +([1-9]\d\d)(?: ([^\r\n\0]*))?(?=\r?\n)")
-_SLOPPY_FIELD = re.compile(rb"(%s)[ \t]*:[ \t]*([^\r\0]*)" % _TOKEN)
-_LENGTH = re.compile(rb"\d{1,18}")
+_SLOPPY_FIELD = re.compile(rb"(%s)[ \t]*:[ \t]*([^\r\0]*)" % TOKEN)
+LENGTH = re.compile(rb"\d{1,18}")
 _MOST_EMPTY_LINE_BYTES = 1000
 _FRAMING = frozenset({b"content-length", b"transfer-encoding"})
 
@@ -166,7 +166,7 @@ def _request_size(headers: dict[bytes, bytes], version: bytes) -> BodySize:
         if coding.lower() != b"chunked" or length is not None or version == b"HTTP/1.0":
             raise Malformed("the only transfer coding handled is chunked, by itself and in HTTP/1.1")
         return Framing.CHUNKED
-    if length is not None and not _LENGTH.fullmatch(length):
+    if length is not None and not LENGTH.fullmatch(length):
         raise Malformed("the body's length is not valid")
     return int(length or 0)
 
@@ -175,7 +175,7 @@ def _response_framing(fields: Fields) -> tuple[Fields, BodySize]:
     """The fields with the framing stated once, and that framing."""
     headers = by_name(fields)
     coding, length = headers.get(b"transfer-encoding"), headers.get(b"content-length")
-    if coding is None and length is not None and _LENGTH.fullmatch(length):
+    if coding is None and length is not None and LENGTH.fullmatch(length):
         return fields, int(length)
     if length is None and coding is not None and coding.lower() == b"chunked":
         return fields, Framing.CHUNKED
@@ -187,6 +187,6 @@ def _response_framing(fields: Fields) -> tuple[Fields, BodySize]:
     if length is None:
         return others, Framing.UNTIL_CLOSE
     lengths = {value.strip() for value in length.split(b",")}
-    if len(lengths) > 1 or not _LENGTH.fullmatch(length := lengths.pop()):
+    if len(lengths) > 1 or not LENGTH.fullmatch(length := lengths.pop()):
         raise Malformed("the body's length is not valid")
     return (*others, (b"Content-Length", length)), int(length)

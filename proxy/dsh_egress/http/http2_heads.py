@@ -9,6 +9,7 @@ from collections.abc import Iterable
 
 from mitmproxy import http
 
+from dsh_egress.http.heads import LENGTH, TOKEN
 from dsh_egress.http.messages import Fields, make_request, make_response
 from dsh_egress.http.stream import HeadTooLarge
 from dsh_egress.model import limits
@@ -19,9 +20,8 @@ type Block = Iterable[tuple[bytes, bytes]]
 
 _NAME = re.compile(rb":?[!#$%&'*+.^_`|~0-9a-z-]+")
 _CONTROL = re.compile(rb"[\x00-\x08\x0a-\x1f\x7f]")
-_METHOD = re.compile(rb"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
+_METHOD = re.compile(TOKEN)
 _PATH = re.compile(rb"/[^\x00-\x20\x7f]*|\*")
-_LENGTH = re.compile(rb"\d{1,18}")
 _ONE_HOP = frozenset({b"connection", b"keep-alive", b"proxy-connection", b"transfer-encoding", b"upgrade"})
 
 
@@ -88,7 +88,7 @@ def _split(block: Block, known: set[bytes]) -> tuple[dict[bytes, bytes], list[tu
         else:
             pseudo[name] = value
         if name == b"content-length":
-            if length is not None or not _LENGTH.fullmatch(value):
+            if length is not None or not LENGTH.fullmatch(value):
                 raise Malformed("the body's length is not valid")
             length = int(value)
         if len(fields) > limits.HEAD_FIELDS:

@@ -70,7 +70,6 @@ def starts_like_tls(data: bytes) -> bool:
 @dataclass(frozen=True)
 class Hello:
     server_name: str | None
-    protocols: list[bytes]
 
 
 def read_hello(data: bytes) -> Hello | None:
@@ -92,4 +91,4 @@ def read_hello(data: bytes) -> Hello | None:
         raise ValueError("the hello is cut short") from None
     if hello.sni is None and any(kind == _SERVER_NAME for kind, _ in hello.extensions):
         raise ValueError("the server name cannot be read")
-    return Hello(hello.sni, hello.alpn_protocols)
+    return Hello(hello.sni)

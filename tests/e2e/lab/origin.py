@@ -167,3 +167,22 @@ def server_context(ca, name):
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     ca.issue_cert(name).configure_cert(context)
     return context
+
+
+def two_gib(handler):
+    handler.start(200, {"Content-Length": 2 << 30})
+    for _ in range(2048):
+        handler.wfile.write(bytes(1 << 20))
+
+
+def two_gib_until_held_back(held_back):
+    """Sets the event once a write has waited for a second."""
+
+    def route(handler):
+        handler.connection.settimeout(1)
+        try:
+            two_gib(handler)
+        except TimeoutError:
+            held_back.set()
+
+    return route
