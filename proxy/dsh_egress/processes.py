@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import cast
 
 from dsh_egress.messages import UserError, explain, locate, say
+from dsh_egress.model import limits
 
 
 def fork(work: Callable[[], object]) -> int:
@@ -41,6 +42,9 @@ def in_child[Result](work: Callable[[], Result]) -> Result:
         os.closerange(0, writer)
         os.closerange(writer + 1, os.sysconf("SC_OPEN_MAX"))
         os.nice(10)
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])
+        signal.alarm(limits.CHILD_SECONDS)
         try:
             outcome: tuple[Result | None, Exception | None] = work(), None
         except Exception as error:
@@ -55,6 +59,8 @@ def in_child[Result](work: Callable[[], Result]) -> Result:
             os.close(writer)
         try:
             result, error = pickle.load(pipe)  # only our own child writes to it
+        except (EOFError, pickle.UnpicklingError):
+            raise ChildProcessError("the process that read it was killed, or ran out of time") from None
         finally:
             pipe.close()
             with contextlib.suppress(ChildProcessError):

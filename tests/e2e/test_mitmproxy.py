@@ -8,7 +8,7 @@ import pytest
 from mitmproxy import io
 
 from tests.e2e.lab import network as net
-from tests.e2e.lab.client import ask, eventually, read_reply
+from tests.e2e.lab.client import ask, eventually, read_reply, read_to_end
 from tests.e2e.lab.machine import REPOSITORY, accepts
 from tests.e2e.lab.origin import redirect
 from tests.planted import value
@@ -71,6 +71,18 @@ def response(flow):
         ["denied_by_rule", "non_public_address", "redirect_denied"],
         {net.PUBLIC},
     )
+
+
+@pytest.mark.parametrize("secure", [False, True])
+def test_http2_is_not_offered_and_is_refused_with_its_rule(root, origin, secure):
+    proxy = root.serve(through="mitmdump")
+    with proxy.tls(alpn=["h2", "http/1.1"]) if secure else proxy.tunnel("good.test:443") as sock:
+        assert not secure or sock.selected_alpn_protocol() == "http/1.1"
+        sock.sendall(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n")
+        read_to_end(sock)
+    [record] = proxy.records(1)
+    assert record["reason"] == "protocol_not_allowed"
+    assert (record["remedy"], origin.connections) == ("dsh-egress allow good.test:443 --no-inspect", [])
 
 
 def test_example_addon_works_in_mitmdump_too(root, origin):

@@ -89,6 +89,8 @@ SINK_SECONDS = 20
 LAST_RECORDS_SECONDS = 3
 """At exit, for a sink or a slow reader to take the last records."""
 HOOK_SECONDS = 60
+CHILD_SECONDS = 300
+"""For a child process to parse a large body or list."""
 
 CREDENTIAL_FILE_BYTES = 16 * MIB
 
