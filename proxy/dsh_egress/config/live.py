@@ -32,6 +32,7 @@ class LiveConfig:
         self._told: set[str] = {*startup.secrets.warnings, *startup.settle_acceptances()}
         policy = startup.sources.policy
         self.snapshot = Snapshot(policy, self._machine(policy), self._read_secrets(policy), startup.clients)
+        startup.secrets.note_in_force()
 
     @property
     def network(self) -> Network:
@@ -52,11 +53,13 @@ class LiveConfig:
         async with self._reading:
             policy, vault, clients = await asyncio.to_thread(self._read, force)
             self.snapshot = Snapshot(policy, self._machine(policy), vault, clients)
+            self._startup.secrets.note_in_force()
 
     async def reload_secrets(self) -> None:
         async with self._reading:
             vault = await asyncio.to_thread(self._read_secrets, self.snapshot.policy)
             self.snapshot = replace(self.snapshot, vault=vault, machine=self._machine(self.snapshot.policy))
+            self._startup.secrets.note_in_force()
 
     def _machine(self, policy: Policy) -> Machine:
         settings, setup = self._startup.settings, self._startup.secrets.setup

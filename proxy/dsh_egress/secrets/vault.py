@@ -66,6 +66,7 @@ class VaultLoader:
         self._vault = Vault()
         self._dsh_keys = context.setup.home / ".credentials.yaml"
         self._dsh_keys_seen: Fingerprint | None = None
+        self._dsh_keys_in_force: Fingerprint | None = None
         self.hidden: dict[Path, Store] = {}
         self.files: dict[Path, CredentialFile] = {}
         self.variables: dict[str, str] = {}
@@ -86,8 +87,12 @@ class VaultLoader:
             self.inventory.use_context(self._context)
 
     def dsh_has_saved_a_key(self) -> bool:
-        """Since the last `load`. DSH uses a new key at once, so this is asked for each request that needs one."""
-        return self.inventory is not None and fingerprint(self._dsh_keys) != self._dsh_keys_seen
+        """Since the vault in force. DSH uses a new key at once, so this is asked for each request that needs one."""
+        return self.inventory is not None and fingerprint(self._dsh_keys) != self._dsh_keys_in_force
+
+    def note_in_force(self) -> None:
+        """Requests now see what `load` last returned. It runs in a thread, so that is some time after it has read."""
+        self._dsh_keys_in_force = self._dsh_keys_seen
 
     @property
     def dotenv_files(self) -> list[Path]:
